@@ -1,0 +1,20 @@
+"""Exception types. Each message names the cause and the remedy."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class DDPExtError(Exception):
+    """Base of our errors. The command line prints these without a traceback."""
+
+
+class UsageError(DDPExtError, ValueError):
+    """A setting, path or request that cannot be carried out as given. Commands exit with 2."""
+
+
+class TrainingFailed(DDPExtError, RuntimeError):
+    """A supervised job did not finish. `report` is the content of its `report.json`."""
+
+    def __init__(self, message: str, report: Mapping[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.report = dict(report or {})

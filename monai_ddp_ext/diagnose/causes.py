@@ -1,0 +1,171 @@
+"""The causes of a failed training: what each is called, what the user does, and how it is recognised."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from monai_ddp_ext.diagnose import log_signs
+
+
+@dataclass(frozen=True)
+class Cause:
+    name: str
+    summary: str
+    """A phrase that completes "Training failed: ..."."""
+    remedy: str
+    transient: bool = False
+    """Whether a restart with nothing changed can help."""
+
+
+_USE_AUTO = "Wrap the network in monai_ddp_ext.AutoDDP and leave its mode on auto (MONAI Label: ddp_ext.mode)."
+
+_CAUSES = (
+    Cause(
+        "unused_parameters",
+        "some parameters got no gradient, and DDP waited for them",
+        f"{_USE_AUTO} With torch's own DDP, pass find_unused_parameters=True.",
+    ),
+    Cause(
+        "ready_twice",
+        "a parameter got its gradient twice in one backward pass",
+        f"{_USE_AUTO} With torch's own DDP, use checkpoint(..., use_reentrant=False), and use parameters only "
+        "inside forward().",
+    ),
+    Cause(
+        "graph_changed",
+        "the network took another path than before, which static_graph forbids",
+        f"{_USE_AUTO} With torch's own DDP, replace static_graph=True with find_unused_parameters=True.",
+    ),
+    Cause(
+        "wrong_device",
+        "a tensor or the network is on the wrong device",
+        "Move the network, the loss and each batch to monai_ddp_ext.worker_device(), never to a fixed 'cuda:0' or to "
+        "the global rank. Load checkpoints with map_location='cpu'. Start no more workers than there are visible GPUs.",
+    ),
+    Cause(
+        "duplicate_gpu",
+        "two workers use the same GPU",
+        "Start at most one worker per GPU, and call monai_ddp_ext.worker_device() before anything else touches CUDA.",
+    ),
+    Cause(
+        "gpu_out_of_memory",
+        "out of GPU memory",
+        "If another job fills this GPU (`monai-ddp doctor` shows it), train on the others. Otherwise lower the batch "
+        "size or the patch size, or turn on mixed precision.",
+    ),
+    Cause(
+        "shared_memory",
+        "out of shared memory (/dev/shm)",
+        "Give the container more shared memory (docker run --shm-size=16g, or --ipc=host), or lower the data "
+        "loader's num_workers.",
+    ),
+    Cause(
+        "port_in_use",
+        "the port on which the workers meet is taken",
+        "Choose another --master-port, or leave it out with `monai-ddp run`, which picks a free one. A worker left "
+        "over from an earlier job may hold the port.",
+        transient=True,
+    ),
+    Cause(
+        "backend_unavailable",
+        "this torch cannot use the GPUs or the back end that was asked for",
+        "NCCL needs Linux, an NVIDIA driver, a visible GPU and a CUDA build of torch; `monai-ddp doctor` says which is "
+        "missing. Elsewhere, use the gloo back end.",
+    ),
+    Cause(
+        "mlflow_store_damaged",
+        "a file in the MLflow store is damaged",
+        "Run `monai-ddp mlflow repair STORE` on the mlruns folder. It keeps every readable point, and the originals.",
+    ),
+    Cause(
+        "mlflow_file_store_refused",
+        "this version of MLflow or MONAI refuses file stores",
+        "Run `monai-ddp mlflow migrate STORE --to mlflow.db` on the mlruns folder, and track to sqlite:///mlflow.db.",
+    ),
+    Cause(
+        "database_locked",
+        "another process holds the SQLite database",
+        "Close the program that holds it, or give each job its own database. monai_ddp_ext.handlers.MLFlowHandler "
+        "keeps training while the database is locked.",
+        transient=True,
+    ),
+    Cause(
+        "disk_full",
+        "the disk is full",
+        "Free space or quota where checkpoints, caches and logs go. Then run `monai-ddp mlflow check STORE`: a full "
+        "disk cuts lines in a file store.",
+    ),
+    Cause(
+        "missing_main_guard",
+        "the script starts processes while it is being imported",
+        'Move the code that starts training under `if __name__ == "__main__":`.',
+    ),
+    Cause(
+        "empty_batch",
+        "a worker got no data",
+        "Check that the data list is not empty, and that training and validation each have at least one case per "
+        "worker (a whole batch with drop_last). Otherwise use fewer workers.",
+    ),
+    Cause(
+        "host_out_of_memory",
+        "out of main memory (RAM)",
+        "Each worker holds its own cache and loader processes. Lower cache_rate or num_workers, use "
+        "PersistentDataset in place of CacheDataset, or ask for more memory.",
+    ),
+    Cause(
+        "non_finite_loss",
+        "the loss or a gradient became NaN or infinite",
+        "Check the images for NaN and the labels for values outside the classes. Then lower the learning rate, or "
+        "turn off mixed precision.",
+    ),
+    Cause(
+        "gpu_fault",
+        "the GPU or its driver reported a fault",
+        "Train again. If it recurs on the same GPU, look at `nvidia-smi -q` and for Xid lines in `dmesg`, and leave "
+        "that GPU out. If it recurs at the same step, run with CUDA_LAUNCH_BLOCKING=1 to find the line.",
+        transient=True,
+    ),
+    Cause(
+        "interconnect",
+        "the workers cannot reach each other",
+        "Run `monai-ddp doctor`, then train with NCCL_DEBUG=INFO. On one machine try NCCL_P2P_DISABLE=1; on several, "
+        "check the master address and the firewall, and set NCCL_SOCKET_IFNAME.",
+        transient=True,
+    ),
+    Cause(
+        "hang",
+        "a worker stopped making progress while the others waited",
+        "Every worker must run the same number of steps and the same collective calls. If one was only slow, raise "
+        "the timeout. `monai-ddp run` names the worker that the others wait for, and the line where it stands.",
+        transient=True,
+    ),
+    Cause(
+        "killed",
+        "a process was ended by a signal",
+        "SIGKILL often comes from the kernel when RAM runs out (see `dmesg`), SIGTERM from a scheduler or a user, and "
+        "SIGHUP from a closed terminal. SIGSEGV and SIGABRT are crashes in compiled code: PYTHONFAULTHANDLER=1 shows "
+        "where.",
+        transient=True,
+    ),
+    Cause("exception", "a Python error", "Fix the error that is quoted; its traceback is in the log."),
+    Cause(
+        "unknown",
+        "the cause is not shown",
+        "Look for the first error in the output of every worker, on every node. Under `monai-ddp run`, each "
+        "worker's failure is recorded.",
+        transient=True,
+    ),
+)
+
+CAUSES: Mapping[str, Cause] = MappingProxyType({cause.name: cause for cause in _CAUSES})
+
+
+def classify(text: str) -> Cause | None:
+    """The cause that an error's type and message, or a whole traceback, shows. None for any other error."""
+    name = log_signs.cause_in(text)
+    return CAUSES[name] if name else None
+
+
+def is_peer_error(text: str) -> bool:
+    """Whether the error is only the echo of another worker's death."""
+    return log_signs.is_echo(text)

@@ -1,0 +1,106 @@
+"""Mode "auto": our own reducer, driven by real backward passes."""
+
+import functools
+import logging
+import weakref
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from monai_ddp_ext.ddp.agreement import Agreement, Record
+from monai_ddp_ext.ddp.backward import conclude
+from monai_ddp_ext.ddp.channels import Channels
+from monai_ddp_ext.ddp.contents import Contents
+from monai_ddp_ext.ddp.observation import Fact, Step, Trait
+from monai_ddp_ext.ddp.reduction import Reducer
+
+logger = logging.getLogger(__name__)
+
+
+class Averager(Agreement):
+    def __init__(self, contents: Contents, record: Record, channels: Channels | None, cap: int | None) -> None:
+        super().__init__(contents, record, channels)
+        self._reducer = Reducer(self.parameters, channels, cap) if channels else None
+        self._ids = {id(parameter) for parameter in self.parameters}
+        # Since the optimizer's last step:
+        self._forwarded = False
+        self._averaged = False
+        self._bypassed = False  # gradients came from a pass that never met the wrapper, and are still local
+        self._accumulating = False
+        self._warned = False
+        if channels:
+            _watched().add(self)
+
+    def forwarded(self, output: Any, synchronised: bool) -> None:
+        super().forwarded(output, synchronised)
+        self._forwarded |= synchronised
+        self._accumulating = not synchronised
+
+    def started(self) -> None:
+        super().started()
+        if self._reducer:
+            self._reducer.start()
+
+    def arrived(self, index: int) -> None:
+        if self._reducer and self._reducer.arrived(index, self.counts[index]):
+            with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+                self._reducer.send()
+
+    def pass_over(self) -> None:
+        self._bypassed |= bool(self.arrivals) and not self._accumulating
+        super().pass_over()
+
+    def flush(self) -> list[int]:
+        return self._reducer.flush() if self._reducer else []
+
+    def complete(self, step: Step) -> None:
+        self._averaged, self._bypassed = True, False
+        if self._reducer and self.channels:
+            self._reducer.complete(step)
+            self.share_buffers(self.channels.data)
+        if step.traits & Trait.LATE and self.record.logs and step.where(Fact.FRESH).any():
+            self._warn_once(
+                "a worker's gradients were averaged only at the optimizer's step, because its loss did not come from "
+                "the wrapped network's output. Clipping or unscaling before that step saw them unaveraged."
+            )
+
+    def owes_a_step(self) -> bool:
+        """Whether other ranks wait for gradients that no backward pass here has sent, as after a constant loss."""
+        owes = self._forwarded and (self._bypassed or not self._averaged)
+        if owes:
+            self.forget_failed_pass()
+            self.started()
+            self.synchronised = self.reached = True
+            self.traits |= Trait.LATE
+        elif self._bypassed:
+            self.traits |= Trait.SUSPECT
+            self._warn_once("this step's gradients are not averaged. Call the wrapped network, not its .module.")
+        return owes
+
+    def stepped(self) -> None:
+        self._forwarded = self._averaged = self._bypassed = False
+
+    def _warn_once(self, text: str) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning("AutoDDP: in %s, %s", self.record.network, text)
+
+    def owns(self, optimizer: Optimizer) -> bool:
+        return any(id(parameter) in self._ids for group in optimizer.param_groups for parameter in group["params"])
+
+
+@functools.cache
+def _watched() -> "weakref.WeakSet[Averager]":
+    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+    return weakref.WeakSet()
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    owners = [averager for averager in _watched() if averager.owns(optimizer)]
+    # With a closure, the step's passes are still to come.
+    if not any(callable(argument) for argument in (*args, *kwargs.values())):
+        conclude([averager for averager in owners if averager.owes_a_step()])
+    for averager in owners:
+        averager.stepped()

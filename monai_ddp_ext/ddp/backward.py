@@ -1,0 +1,91 @@
+"""Knowing when a backward pass starts and ends, although re-entrant checkpointing runs passes inside it."""
+
+import itertools
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+current_task = torch._C._current_graph_task_id
+NO_TASK = -1
+
+
+class BackwardListener(ABC):
+    """Calls `enter` from autograd hooks, and is told once of the start and once of the end of the outermost pass."""
+
+    _serials = itertools.count()
+
+    def __init__(self) -> None:
+        self.serial = next(self._serials)
+        self.task = NO_TASK
+        # Only autograd holds a `_Task`, so a pass that raised drops out of this set.
+        self._open: weakref.WeakSet[_Task] = weakref.WeakSet()
+        self._relays: list[RemovableHandle] = []
+
+    @abstractmethod
+    def started(self) -> None:
+        """A backward pass has reached this listener. The one before it may have raised, and never ended."""
+
+    @abstractmethod
+    def ended(self) -> bool:
+        """The pass is over. Start collectives without waiting for any; return whether to call `settle`."""
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Wait for the other ranks."""
+
+    def enter(self) -> None:
+        """Note the running autograd task. Hooks may skip the call while `current_task()` equals `task`."""
+        self.task = current_task()
+        if not self._open and not self._relays:
+            self.started()
+        self._drop_relays()
+        task = _tasks.get(self.task)
+        if task is None:
+            task = _tasks[self.task] = _Task()
+            torch.autograd.Variable._execution_engine.queue_callback(task.end)
+        task.listeners.add(self)
+        self._open.add(task)
+
+    def forget_failed_pass(self) -> None:
+        if current_task() == NO_TASK:
+            self._open.clear()
+            self._drop_relays()
+
+    def _leave(self, task: "_Task") -> bool:
+        """Whether `task` was the outermost pass."""
+        self._open.discard(task)
+        self.task = NO_TASK
+        if self._open:
+            return False
+        # A node is running only if it started this task. Its successors then run in the enclosing one.
+        node = torch._C._current_autograd_node()
+        if node is not None:
+            successors = [successor for successor, _ in node.next_functions if successor is not None]
+            self._relays = [successor.register_prehook(lambda _: self.enter()) for successor in successors]
+        return not self._relays
+
+    def _drop_relays(self) -> None:
+        while self._relays:
+            self._relays.pop().remove()
+
+
+class _Task:
+    def __init__(self) -> None:
+        self.listeners: set[BackwardListener] = set()
+
+    def end(self) -> None:
+        conclude([listener for listener in self.listeners if listener._leave(self)])
+
+
+_tasks: "weakref.WeakValueDictionary[int, _Task]" = weakref.WeakValueDictionary()
+
+
+def conclude(listeners: Iterable[BackwardListener]) -> None:
+    """End a pass for several networks. Ranks may have reached them in any order, so none waits until all have sent."""
+    with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+        ordered = sorted(listeners, key=lambda listener: listener.serial)
+        for listener in [listener for listener in ordered if listener.ended()]:
+            listener.settle()

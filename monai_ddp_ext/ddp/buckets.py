@@ -1,0 +1,124 @@
+"""Averaging gradients over the ranks: dense ones in flat buckets, sparse ones singly."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from monai_ddp_ext.ddp.channels import Channels
+
+MIB = 1 << 20
+_ALIGNMENT = 64  # bytes; kernels take their vectorised path on aligned tensors only
+
+
+def gradient_dtype(parameter: nn.Parameter) -> torch.dtype:
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
+def partition(parameters: Sequence[nn.Parameter], cap: int | None) -> list[list[int]]:
+    """Split parameters into runs of one dtype and about `cap` bytes, from their order and size alone.
+
+    The first layers' gradients come last, when no work is left to hide their transfer, so their runs are shorter.
+    """
+    sizes = [parameter.numel() * parameter.element_size() for parameter in parameters]
+    if cap is None:
+        cap = min(max(sum(sizes) // 6, MIB), 25 * MIB)
+    groups: list[list[int]] = []
+    filling: dict[torch.dtype, tuple[list[int], int]] = {}
+    for index, (parameter, size) in enumerate(zip(parameters, sizes, strict=True)):
+        dtype = gradient_dtype(parameter)
+        group, room = filling.get(dtype, ([], 0))
+        if not group or size > room:
+            group, room = [], min(cap, MIB // 4 << 2 * len(groups))
+            groups.append(group)
+        group.append(index)
+        filling[dtype] = group, room - size
+    return groups
+
+
+class Bucket:
+    """Where the gradients of some parameters lie in one flat tensor."""
+
+    def __init__(self, members: Sequence[int], parameters: Sequence[nn.Parameter]) -> None:
+        self.members = list(members)
+        self.parameters = [parameters[index] for index in members]
+        self.dtype = gradient_dtype(self.parameters[0])
+        self.slots: list[tuple[torch.Size, tuple[int, ...], int]] = []
+        self.length = 0
+        gaps: list[int] = []
+        for parameter in self.parameters:
+            self.slots.append((parameter.shape, torch.empty_like(parameter, device="meta").stride(), self.length))
+            end = self.length + parameter.numel()
+            self.length = end + -end % (_ALIGNMENT // self.dtype.itemsize)
+            gaps += range(end, self.length)
+        self.gaps = torch.tensor(gaps, dtype=torch.int64).to(self.parameters[0].device, non_blocking=True)
+
+
+class Transfer:
+    """One bucket on its way. It carries copies, so each rank's own gradients stay whole until `deliver`.
+
+    Its memory becomes the gradients, and `zero_grad` frees it: none is held while activations are at their peak.
+    """
+
+    def __init__(self, bucket: Bucket, channels: Channels) -> None:
+        self.bucket = bucket
+        flat = torch.empty(bucket.length, dtype=bucket.dtype, device=bucket.gaps.device)
+        if len(bucket.gaps):
+            flat.index_fill_(0, bucket.gaps, 0)
+        self._views = [flat.as_strided(*slot) for slot in bucket.slots]
+        self._sent = [parameter.grad for parameter in bucket.parameters]
+        self._versions = [None if gradient is None else gradient._version for gradient in self._sent]
+        share = 1 / channels.size  # taken before the sum, which could overflow half precision
+        for gradient, view in zip(self._sent, self._views, strict=True):
+            if gradient is None:
+                view.zero_()
+            else:
+                torch.mul(gradient.to_dense() if gradient.is_sparse else gradient, share, out=view)
+        self._work = dist.all_reduce(flat, group=channels.data, async_op=True)
+
+    def stale(self) -> bool:
+        """Whether a gradient has changed since it was copied."""
+        return any(
+            parameter.grad is not sent or (sent is not None and sent._version != version)
+            for parameter, sent, version in zip(self.bucket.parameters, self._sent, self._versions, strict=True)
+        )
+
+    def wait(self) -> None:
+        self._work.wait()
+
+    def deliver(self) -> None:
+        self.wait()
+        for parameter, mean in zip(self.bucket.parameters, self._views, strict=True):
+            own = parameter.grad
+            if own is None or own.is_sparse:
+                parameter.grad = mean
+            elif own.requires_grad:  # create_graph: the value is the mean, the graph stays this rank's
+                with torch.enable_grad():
+                    parameter.grad = kept = own.clone()
+                kept.data.copy_(mean)
+            elif own._is_view():  # outlived a step, or is part of someone's flat buffer: keep its address
+                own.copy_(mean)
+            else:
+                parameter.grad = mean
+
+
+def average_sparse(parameter: nn.Parameter, channels: Channels) -> None:
+    """Gather every rank's entries, since NCCL cannot reduce sparse tensors. A rank may have none."""
+    own = None if parameter.grad is None else parameter.grad.coalesce()
+    sizes = channels.gather(np.array([0, 0] if own is None else own.indices().shape, np.int64)).result()
+    dimensions, longest = sizes.max(axis=0).tolist()
+    indices = parameter.new_zeros((longest, dimensions), dtype=torch.int64)
+    values = parameter.new_zeros((longest, *parameter.shape[dimensions:]), dtype=gradient_dtype(parameter))
+    if own is not None:
+        indices[: own._nnz()] = own.indices().T
+        values[: own._nnz()] = own.values() / channels.size
+
+    def from_all(padded: torch.Tensor) -> torch.Tensor:
+        parts = [torch.empty_like(padded) for _ in range(channels.size)]
+        dist.all_gather(parts, padded, group=channels.data)
+        return torch.cat([part[:count] for part, count in zip(parts, sizes[:, 1].tolist(), strict=True)])
+
+    entries = from_all(indices).T, from_all(values)
+    parameter.grad = torch.sparse_coo_tensor(*entries, parameter.shape, check_invariants=False).coalesce()

@@ -1,0 +1,50 @@
+"""A network's parameters and buffers, kept at hand because walking its modules in every step is slow."""
+
+from collections.abc import Collection
+
+import torch
+from torch import nn
+
+
+class Contents:
+    def __init__(self, module: nn.Module, ignored: Collection[str]) -> None:
+        self.parameters = trained_parameters(module, ignored)
+        modules = dict(module.named_modules())
+        self._tables = [table for part in modules.values() for table in (part._parameters, part._modules)]
+        self._buffers = [(f"{name}." if name else "", part._buffers) for name, part in modules.items()]
+        self._ignored = ignored
+        self._entries = self._list_entries()
+        self._kinds = self._list_kinds()
+
+    def outdated(self) -> bool:
+        """Whether a layer or parameter has been added, removed, replaced, cast or resized."""
+        entries = self._list_entries()
+        if list(map(id, entries)) == list(map(id, self._entries)):
+            return self._list_kinds() != self._kinds
+        # torch.func.functional_call lends the network plain tensors for one call.
+        return all(isinstance(entry, nn.Parameter | nn.Module | None) for entry in entries)
+
+    def buffers(self) -> list[torch.Tensor]:
+        found = {
+            id(buffer): buffer
+            for prefix, table in self._buffers
+            if table
+            for name, buffer in table.items()
+            if buffer is not None and prefix + name not in self._ignored
+        }
+        return list(found.values())
+
+    def _list_entries(self) -> list[object]:
+        return [entry for table in self._tables if table for entry in table.values()]
+
+    def _list_kinds(self) -> list[tuple[torch.dtype, torch.Size]]:
+        return [(parameter.dtype, parameter.shape) for parameter in self.parameters.values()]
+
+
+def trained_parameters(module: nn.Module, ignored: Collection[str]) -> dict[str, nn.Parameter]:
+    """The parameters that can have a gradient, now or once unfrozen. A tied one appears once."""
+    return {
+        name: parameter
+        for name, parameter in module.named_parameters()
+        if name not in ignored and (parameter.is_floating_point() or parameter.is_complex())
+    }

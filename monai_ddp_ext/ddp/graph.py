@@ -1,0 +1,49 @@
+"""Looking into a network's output: its tensors, and the parameters that autograd can see behind them."""
+
+from collections.abc import Iterable, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+_DEPTH = 8
+
+
+def tensors_in(output: Any) -> list[torch.Tensor]:
+    """The tensors that need a gradient in containers and objects' attributes. Missing one costs no gradient."""
+    found: list[torch.Tensor] = []
+    seen: dict[int, Any] = {}
+    level = [output]
+    for _ in range(_DEPTH):
+        below: list[Any] = []
+        for item in level:
+            if id(item) in seen:
+                continue
+            seen[id(item)] = item
+            if isinstance(item, torch.Tensor):
+                found += [item] if item.requires_grad else []
+            elif isinstance(item, Mapping):
+                below += item.values()
+            elif isinstance(item, list | tuple | set | frozenset):
+                below += item
+            elif not isinstance(item, torch.nn.Module | type | ModuleType):
+                below += getattr(item, "__dict__", {}).values()
+                below += [getattr(item, name, None) for name in getattr(item, "__slots__", ())]
+        level = below
+    return found
+
+
+def leaves_behind(roots: Iterable[Node]) -> set[int]:
+    """The `id` of each leaf tensor in the graph under `roots`."""
+    seen = set(roots)
+    stack, leaves = list(seen), set()
+    while stack:
+        node = stack.pop()
+        if not node.next_functions and hasattr(node, "variable"):
+            leaves.add(id(node.variable))
+        for successor, _ in node.next_functions:
+            if successor is not None and successor not in seen:
+                seen.add(successor)
+                stack.append(successor)
+    return leaves

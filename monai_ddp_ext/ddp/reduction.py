@@ -1,0 +1,118 @@
+"""The reducer of mode "auto": sends what it expects while backward runs, and mends the rest afterwards.
+
+Every rank sends the planned buckets, in the planned order, whatever its own graph did. The plan and the mending
+follow only from what all ranks have swapped, so their collectives always pair up.
+
+A sum's rounding depends on where a number lies in its bucket. So the bucket that counts is always a fixed group's
+parameters that are used in this very step, and one sent on a wrong guess is thrown away. What has been learned then
+decides when a bucket leaves, never a bit of the result, and a resumed training repeats an unbroken one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import nn
+
+from monai_ddp_ext.ddp.buckets import Bucket, Transfer, average_sparse, partition
+from monai_ddp_ext.ddp.channels import Channels
+from monai_ddp_ext.ddp.observation import Fact, Step
+
+_MOST_PATIENCE = 64
+
+
+@dataclass(eq=False)
+class _Group:
+    members: np.ndarray
+    bucket: Bucket | None = None  # those used in the last step
+    streak: int = 0  # steps for which they have been the same
+    patience: int = 1  # the streak that it takes to be planned; grows with each wrong guess
+
+
+class Reducer:
+    def __init__(self, parameters: Sequence[nn.Parameter], channels: Channels, cap: int | None) -> None:
+        self._parameters, self._channels = parameters, channels
+        self._groups = [_Group(np.array(members)) for members in reversed(partition(parameters, cap))]
+        self._plan: list[Bucket] = []
+        self._position = [-1] * len(parameters)
+        self._expected = [1] * len(parameters)
+        self._missing: list[int] = []
+        self._sent: list[Transfer] = []
+        self._steady: Step | None = None
+
+    def start(self) -> None:
+        """Begin a pass. Buckets sent by one that raised stay sent, as other ranks count on them, and prove stale."""
+        self._missing = [len(bucket.members) for bucket in self._plan]
+
+    def arrived(self, index: int, count: int) -> bool:
+        """Note a parameter's `count`th gradient in this pass. Return whether the next bucket is complete."""
+        if count < self._expected[index]:
+            return False
+        if count > self._expected[index]:
+            self._expected[index] = count
+            return False
+        position = self._position[index]
+        if position < 0:
+            return False
+        self._missing[position] -= 1
+        return position == len(self._sent) and not self._missing[position]
+
+    def send(self, *, everything: bool = False) -> None:
+        for position in range(len(self._sent), len(self._plan)):
+            if not everything and self._missing[position]:
+                break
+            self._channels.mid_step = True
+            self._sent.append(Transfer(self._plan[position], self._channels))
+
+    def flush(self) -> list[int]:
+        """Send the rest of the plan. Return the parameters whose bucket left too early."""
+        stale = [index for transfer in self._sent if transfer.stale() for index in transfer.bucket.members]
+        self.send(everything=True)
+        return stale
+
+    def complete(self, step: Step) -> None:
+        """Leave the mean in every parameter that has a fresh gradient on any rank, and touch no other."""
+        transfers, self._sent = self._sent, []
+        if step is not self._steady:
+            transfers = self._mend(step, transfers)
+        while transfers:
+            transfers.pop(0).deliver()
+        self._channels.mid_step = False
+
+    def _mend(self, step: Step, sent: list[Transfer]) -> list[Transfer]:
+        fresh, dense, stale = (step.where(fact) for fact in (Fact.FRESH, Fact.DENSE, Fact.STALE))
+        if fresh.any():
+            self._learn(fresh & dense)
+        needed = [group.bucket for group in self._groups if group.bucket and fresh.any()]
+        good = {}
+        while sent:
+            transfer = sent.pop()
+            if transfer.bucket in needed and not stale[transfer.bucket.members].any():
+                good[transfer.bucket] = transfer
+            else:
+                transfer.wait()
+        transfers = [good.get(bucket) or Transfer(bucket, self._channels) for bucket in needed]
+        sparse = np.flatnonzero(fresh & ~dense)
+        for index in sparse:
+            average_sparse(self._parameters[index], self._channels)
+        if needed or len(sparse):
+            self._replan(step)
+        self._steady = step if needed and len(self._plan) == len(needed) and not (stale.any() or len(sparse)) else None
+        return transfers
+
+    def _learn(self, used: np.ndarray) -> None:
+        for group in self._groups:
+            members = group.members[used[group.members]].tolist()
+            if members != (group.bucket.members if group.bucket else []):
+                if group.bucket in self._plan:
+                    group.patience = min(4 * group.patience, _MOST_PATIENCE)
+                group.bucket, group.streak = Bucket(members, self._parameters) if members else None, 0
+            group.streak += 1
+
+    def _replan(self, step: Step) -> None:
+        trusted = [group.bucket for group in self._groups if group.bucket and group.streak >= group.patience]
+        self._plan = sorted(trusted, key=lambda bucket: step.places[bucket.members].max())
+        self._position = [-1] * len(self._parameters)
+        for position, bucket in enumerate(self._plan):
+            for index in bucket.members:
+                self._position[index] = position

@@ -1,0 +1,27 @@
+"""Seeding an epoch, so that a resumed training draws the same random numbers as one left alone."""
+
+import random
+
+import numpy as np
+import torch
+from ignite.engine import Engine
+from monai.data.utils import set_rnd
+from monai.transforms import Randomizable
+
+
+def seed_epoch(engine: Engine, *identity: int) -> None:
+    """Seed all that this engine's next epoch draws from. Loader workers take their seeds from torch's generator."""
+    seeds = iter(np.random.SeedSequence(identity).generate_state(8).tolist())
+    random.seed(next(seeds))
+    np.random.seed(next(seeds))
+    torch.manual_seed(next(seeds))
+    Randomizable.R.seed(next(seeds))  # Shared by every transform that has no generator of its own.
+    set_rnd(engine._process_function, next(seeds))  # DeepEdit's simulated clicks.
+
+    loader = engine.state.dataloader
+    if getattr(loader, "generator", None) is not None:
+        loader.generator.manual_seed(next(seeds))
+    dataset = getattr(loader, "dataset", None)
+    set_rnd(dataset, next(seeds))
+    # `set_rnd` stops at a dataset that is random itself, as SmartCacheDataset is.
+    set_rnd(getattr(dataset, "transform", None), next(seeds))

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: install demo lint test test-all test-gpu
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml $(wildcard requirements/*.txt)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements/stack.txt -e ".[demo]"
+	$(BIN)/pip install -q --no-deps -r requirements/label.txt
+	$(BIN)/pip install -q --no-warn-conflicts --only-binary :all: -r requirements/label-imports.txt
+	$(BIN)/pip install -q --no-deps --upgrade --target .venv/older -r requirements/older.txt
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/monai-ddp demo
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n 2 --dist loadfile --durations 10
+
+test-all: $(INSTALLED)
+	$(BIN)/pytest -n 2 --dist loadfile -m ""
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -m "" -rs tests/gpu

@@ -1,0 +1,1 @@
+"""`monai-ddp demo`: the whole job, on real MRI and a real server."""

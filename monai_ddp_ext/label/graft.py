@@ -1,0 +1,60 @@
+"""Giving an app's own train tasks our behaviour, without editing their classes."""
+
+import logging
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from monailabel.tasks.train.basic_train import BasicTrainTask
+
+from monai_ddp_ext.label.conf import parse_conf
+from monai_ddp_ext.label.host import refusing_at_start, remember_gpu_mask
+from monai_ddp_ext.label.task import ResilientTrainTask
+
+logger = logging.getLogger(__name__)
+
+# For each stock base class, the subclass of it that is ours.
+_OURS: dict[type, type] = {BasicTrainTask: ResilientTrainTask}
+
+
+def harden(trainers: Mapping[str, Any], conf: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return the trainers of a MONAI Label app, each made resilient unless `conf` switches it off.
+
+    Example::
+
+        def init_trainers(self):
+            return harden(super().init_trainers(), self.conf)
+    """
+    with refusing_at_start():
+        settings = parse_conf(conf or {}, trainers)
+    remember_gpu_mask()
+    hardened = dict(trainers)
+    for model, task in trainers.items():
+        if not settings.enabled(model):
+            continue
+        if isinstance(task, tuple(_OURS)):
+            hardened[model] = _blank(type(task))
+            vars(hardened[model]).update(vars(task), _ddp_options=settings.options(model))
+        else:
+            logger.warning(
+                "'%s' trains as it did before: its %s is not a %s.",
+                model,
+                type(task).__name__,
+                " or ".join(base.__name__ for base in _OURS),
+            )
+    return hardened
+
+
+def _blank(stock: type) -> Any:
+    return object.__new__(_grafted(stock))
+
+
+@cache
+def _grafted(stock: type) -> type:
+    """Our class goes between the app's and the stock base, so the app's overrides and `super()` calls still work."""
+    base, ours = next(pair for pair in _OURS.items() if issubclass(stock, pair[0]))
+    if issubclass(stock, ours):
+        return stock
+    if stock is base:
+        return ours
+    return type(stock.__name__, (stock, ours), {"__reduce__": lambda task: (_blank, (stock,), vars(task))})

@@ -1,0 +1,69 @@
+"""What depends on where we run: in the server, in the process that it starts for a training, or in a script."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from monai_ddp_ext.errors import DDPExtError, UsageError
+
+_SERVER_MASK = "MONAI_DDP_SERVER_MASK"
+_MASK = "CUDA_VISIBLE_DEVICES"
+
+
+def _main_module() -> str | None:
+    return getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None)
+
+
+def _in_training_process() -> bool:
+    return _main_module() == "monailabel.interfaces.utils.app"
+
+
+def remember_gpu_mask() -> None:
+    """In the server, keep its GPU mask for its training processes, in which it writes `gpus` over that mask."""
+    if not _in_training_process():
+        os.environ[_SERVER_MASK] = json.dumps(os.environ.get(_MASK))
+
+
+@cache
+def reclaim_gpu_mask() -> str | None:
+    """In a training process, put the server's mask back, and return the `gpus` that had replaced it."""
+    if not (_in_training_process() and _SERVER_MASK in os.environ):
+        return None
+    outer, gpus = json.loads(os.environ[_SERVER_MASK]), os.environ.pop(_MASK, None)
+    if outer is not None:
+        os.environ[_MASK] = outer
+    return gpus if gpus != outer else None
+
+
+@contextmanager
+def refusing_at_start() -> Iterator[None]:
+    """Have a server that cannot start end with our message alone, not with its own frames above it."""
+    try:
+        yield
+    except UsageError:
+        if _main_module() == "monailabel.main":
+            sys.tracebacklimit = 0
+        raise
+
+
+@contextmanager
+def reporting_failure() -> Iterator[None]:
+    """Bring our message to whoever asked for the training."""
+    try:
+        yield
+    except DDPExtError as failure:
+        if _in_training_process():
+            # `GET /train` shows the last 20 lines, less those that the server had not read when this process ended.
+            print(failure, flush=True)
+            time.sleep(1)
+            raise SystemExit(1) from None
+        if _main_module() == "monailabel.main":
+            from fastapi import HTTPException
+
+            # Anything else reaches the client as "Internal Server Error".
+            raise HTTPException(400 if isinstance(failure, UsageError) else 500, str(failure)) from failure
+        raise

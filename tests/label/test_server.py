@@ -1,0 +1,118 @@
+"""Training, failing, stopping and going on, over HTTP."""
+
+import json
+import os
+
+import psutil
+import pytest
+import torch
+from monailabel.client import MONAILabelClient
+
+from tests.label.hosting import TinyServer, wait_for
+
+REQUEST = {"max_epochs": 4, "val_split": 0.375}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with TinyServer(tmp_path_factory.mktemp("label"), {"DDP_EXT": " TRUE "}) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def left_alone(server):
+    stats = server.trained("two", name="alone", **REQUEST)
+    return stats, outcome(server, "alone")
+
+
+def outcome(server, name):
+    (run,) = server.runs("two", name)
+    files = [torch.load(server.folder("two", name) / file) for file in ("checkpoint_final.pt", "model.pt")]
+    return run.status, run.curves, [{key: tensor.tolist() for key, tensor in file.items()} for file in files]
+
+
+def test_a_training_is_one_run_and_publishes_a_stock_model_file(server, left_alone):
+    stats, (status, curves, _) = left_alone
+    assert (stats["epoch"], status) == (4, "FINISHED")
+    assert [step for step, _ in curves["val_mean_dice"]] == [1, 2, 3, 4]
+    assert [step for step, _ in curves["loss"]] == list(range(1, 13))
+    assert stats["best_metric"] == pytest.approx(max(value for _, value in curves["val_mean_dice"]))
+    assert "forgotten.weight" in server.runs("two", "alone")[0].tags["ddp.unused"]
+    assert sum("forgotten.weight" in line for line in server.output().splitlines()) == 1
+    assert "batch size of 1 per worker and 2 in total" in server.output()
+    assert "body.0.weight" in torch.load(server.app / "model" / "two.pt")
+    assert server.call("GET", "/info/").json()["train_stats"]["two"]["best_metric"] == stats["best_metric"]
+
+
+def test_killed_twice_it_ends_bit_for_bit_as_one_left_alone(server, left_alone):
+    server.plan_fault("SIGKILL", rank=1, phase="train", epoch=2)
+    server.plan_fault("SIGKILL", rank=0, phase="validate", epoch=4)
+    server.trained("two", name="killed", **REQUEST)
+    assert len(server.report("two", "killed")["attempts"]) == 3
+    assert outcome(server, "killed") == left_alone[1]
+
+
+def test_stop_leaves_no_process_and_the_next_training_continues(server, left_alone):
+    client = MONAILabelClient(server.url)
+    fault = server.plan_fault("wait", rank=1, phase="train", epoch=3)
+    client.train_start("two", {"name": "stopped", **REQUEST})
+    wait_for(lambda: not fault.exists())
+    assert client.train_status(check_if_running=True)
+    workers = list(server.workers().values())
+    assert len(workers) == 2
+    assert client.train_stop()["status"] == "STOPPED"
+    wait_for(lambda: not server.workers() and all(is_gone(worker) for worker in workers))
+
+    server.trained("two", name="stopped", **REQUEST)
+    assert "Resuming after epoch 2 of 4" in server.output()
+    assert outcome(server, "stopped") == left_alone[1]
+    label, _ = client.infer("two", "icbm_00", {})
+    assert os.path.getsize(label) > 0
+    assert client.save_label("icbm_00", label, tag="draft")["label"] == "icbm_00"
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_failure_ends_the_status_with_its_cause_and_keeps_the_served_model(server, left_alone):
+    served = (server.app / "model" / "two.pt").read_bytes()
+    server.plan_fault("raise", rank=1, phase="train", epoch=1)
+    status = server.train("two", {"name": "failed", **REQUEST})
+    assert status["status"] == "ERROR"
+    last_lines = "\n".join(status["details"][-6:])
+    assert "worker 1" in last_lines
+    assert "the scanner is on fire" in last_lines
+    assert "best_metric" not in json.dumps(status)
+    assert (server.app / "model" / "two.pt").read_bytes() == served
+    assert [run.status for run in server.runs("two", "failed")] == ["FAILED"]
+
+
+def test_fewer_cases_than_workers(server):
+    case = {
+        "image": str(server.studies / "icbm_01.nii.gz"),
+        "label": str(server.studies / "labels/final/icbm_01.nii.gz"),
+    }
+    stats = server.trained("three", train_ds=[case], val_split=0.2, tracking="None")
+    assert stats["epoch"] == 2
+    assert "Using 1 worker(s), not 3" in server.output()
+    assert (server.app / "model" / "three.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        ({"gpus": "97"}, "GPU 97 does not exist"),
+        ({"train_ds": []}, "no labelled case"),
+        ({"val_split": 0.99}, "Lower val_split"),
+        ({"train_batch_size": 0}, "train_batch_size cannot be 0"),
+        ({"multi_gpu": "flase"}, "Did you mean 'false'?"),
+    ],
+)
+def test_a_bad_request_is_refused_in_the_reply(server, request_, message):
+    reply = server.train_sync("two", name="refused", **request_)
+    assert reply.status_code == 400
+    assert message in reply.json()["detail"]

@@ -1,10 +1,12 @@
 """The causes of a failed training: what each is called, what the user does, and how it is recognised."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 
-from monai_ddp_ext.diagnose import log_signs
+from monai_ddp_ext.diagnose.log_errors import Error, ErrorReader
+from monai_ddp_ext.diagnose.log_lines import lines_of
+from monai_ddp_ext.diagnose.log_signs import ECHO, Sign, sign_of
 
 
 @dataclass(frozen=True)
@@ -161,11 +163,33 @@ CAUSES: Mapping[str, Cause] = MappingProxyType({cause.name: cause for cause in _
 
 
 def classify(text: str) -> Cause | None:
-    """The cause that an error's type and message, or a whole traceback, shows. None for any other error."""
-    name = log_signs.cause_in(text)
-    return CAUSES[name] if name else None
+    """The cause that an error's type and message, or a whole traceback, shows. None for any other error.
+
+    Its remedy and `transient` fit this very error, so they may differ from those in `CAUSES`.
+    """
+    return next(filter(None, map(cause_of, _signs(text))), None)
 
 
 def is_peer_error(text: str) -> bool:
     """Whether the error is only the echo of another worker's death."""
-    return log_signs.is_echo(text)
+    return any(sign and sign.cause == ECHO for sign in _signs(text)) and classify(text) is None
+
+
+def cause_of(sign: Sign | None) -> Cause | None:
+    if sign is None or (sign.cause not in CAUSES and sign.remedy is None):
+        return None
+    cause = CAUSES.get(sign.cause, CAUSES["exception"])
+    if sign.remedy is None:
+        return cause
+    return replace(cause, remedy=sign.remedy, transient=cause.transient and not sign.repeats)
+
+
+def _signs(text: str) -> list[Sign | None]:
+    """The signs of the errors in `text`, those of a known cause first."""
+    reader = ErrorReader()
+    for line in lines_of(text):
+        reader.read(line)
+    errors: list[Error] = sorted(reader.errors, key=lambda error: not error.specific)
+    if errors or "Traceback (most" in text:
+        return [error.sign for error in errors]
+    return [sign_of(" ".join(text[:4000].split()))]

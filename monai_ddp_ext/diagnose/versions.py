@@ -1,0 +1,90 @@
+"""Whether the installed libraries are ones that we support, and fit each other. Reads metadata; imports none."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Literal
+
+Problem = tuple[Literal["warning", "error"], str]
+
+
+@dataclass(frozen=True)
+class Supported:
+    oldest: str
+    newest: str
+    """The newest series that the tests have run on."""
+    aliases: tuple[str, ...] = ()
+    """Other distributions of the same package."""
+
+
+SUPPORTED = {
+    "torch": Supported("2.4", "2.14"),
+    "monai": Supported("1.5", "1.6", ("monai-weekly",)),
+    "pytorch-ignite": Supported("0.4.11", "0.5"),
+    "mlflow": Supported("2.22", "3", ("mlflow-skinny",)),
+    "monailabel": Supported("0.8.5", "0.8", ("monailabel-weekly",)),
+}
+
+
+def installed() -> dict[str, str]:
+    """Versions by distribution. A library that runs from a source folder has none."""
+    names = [name for main, supported in SUPPORTED.items() for name in (main, *supported.aliases)]
+    found = {}
+    for name in (*names, "torchvision", "pydicom"):
+        for distribution in metadata.distributions(name=name):
+            found[name] = distribution.version or ""
+            break
+    return found
+
+
+def torch_for_torchvision() -> str | None:
+    """The one torch that the installed torchvision was compiled against."""
+    for distribution in metadata.distributions(name="torchvision"):
+        pins = (re.match(r"torch ?\(?==([\d.]+)", requirement) for requirement in distribution.requires or ())
+        return next((pin[1] for pin in pins if pin), None)
+    return None
+
+
+def problems(versions: Mapping[str, str], torchvision_needs: str | None = None) -> list[Problem]:
+    found: list[Problem] = []
+    for main, supported in SUPPORTED.items():
+        name = next((name for name in (main, *supported.aliases) if name in versions), main)
+        release, newest = _release(versions.get(name, "")), _release(supported.newest)
+        if not any(release):  # absent, or built from a checkout with no tag
+            continue
+        if release < _release(supported.oldest):
+            # The workers cannot be started on an older torch. A job may well use none of the other libraries.
+            fatal = main == "torch"
+            consequence = "is too old" if fatal else "is not supported, and training that uses it may go wrong"
+            upgrade = f"pip install '{main}>={supported.oldest}'"
+            found.append(("error" if fatal else "warning", f"{name} {versions[name]} {consequence}. Run: {upgrade}"))
+        elif release[: len(newest)] > newest:
+            advice = f"If training misbehaves, run: pip install '{main}=={supported.newest}.*'"
+            found.append(
+                ("warning", f"{name} {versions[name]} is newer than any that monai-ddp was tested on. {advice}")
+            )
+    return found + [("warning", clash) for clash in _clashes(versions, torchvision_needs)]
+
+
+def _clashes(versions: Mapping[str, str], torchvision_needs: str | None) -> list[str]:
+    clashes = [
+        f"{name} and {name}-weekly are both installed, over each other's files. Uninstall both, then install one."
+        for name in ("monai", "monailabel")
+        if name in versions and f"{name}-weekly" in versions
+    ]
+    torch = versions.get("torch")
+    if torch and torchvision_needs and _release(torch)[:2] != _release(torchvision_needs)[:2]:
+        clashes.append(
+            f"torchvision {versions.get('torchvision')} was built for torch {torchvision_needs}, not {torch}, which can "
+            f"break `import monai`. Run: pip install -U torchvision 'torch=={torch}'"
+        )
+    if "monailabel" in versions and _release(versions.get("pydicom", "")) >= (3,):
+        clashes.append(f"MONAI Label may not start with pydicom {versions['pydicom']}. Run: pip install 'pydicom<3'")
+    return clashes
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """(2, 6, 0) for "2.6.0a0+ecf3bae.nv25.01". A pre-release counts as its release."""
+    numbers = re.match(r"\d+(\.\d+)*", version)
+    return tuple(map(int, numbers[0].split("."))) if numbers else ()

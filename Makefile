@@ -27,6 +27,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile --durations 10
 
 test-all: $(INSTALLED)
+	$(BIN)/pip install -q --no-deps --only-binary :all: -r requirements/pathology.txt
 	$(BIN)/pytest -n 2 --dist loadfile -m ""
 
 test-gpu: $(INSTALLED)

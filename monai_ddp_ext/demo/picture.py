@@ -30,7 +30,7 @@ def draw(
         axes[panel].set_title(name)
         axes[panel].set_axis_off()
 
-    steps, losses = np.array(run.curves["loss"]).T
+    steps, losses = np.array(run.curves["Loss"]).T
     axes["D"].plot(steps / steps[-1] * run.curves["train_mean_dice"][-1][0], losses, color="#555555")
     axes["D"].set(title="Training loss")
     for key, name in (("train_mean_dice", "training"), ("val_mean_dice", "validation")):

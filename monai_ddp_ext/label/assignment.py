@@ -25,7 +25,7 @@ class Assignment:
     val_cases: list[Any]
     seed: int
 
-    def run(self, placement: Placement, folder: Path) -> dict[str, Any]:
+    def run(self, placement: Placement, folder: Path, env: dict[str, str]) -> dict[str, Any]:
         """Train, and return this training's statistics. Raises `TrainingFailed` unless it finished."""
         path = folder / "assignment.pickle"
         result = path.with_suffix(".result")
@@ -45,7 +45,7 @@ class Assignment:
             state_dir=folder,
             max_restarts=self.options.max_restarts,
             hang_timeout=self.options.hang_timeout,
-            env={"PYTHONPATH": os.pathsep.join(dict.fromkeys(map(os.path.abspath, sys.path)))},
+            env={**env, "PYTHONPATH": os.pathsep.join(dict.fromkeys(map(os.path.abspath, sys.path)))},
         )
         try:
             path.write_bytes(content)

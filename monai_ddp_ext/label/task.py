@@ -78,11 +78,14 @@ class ResilientTrainTask(BasicTrainTask):
             own = {name: value for name, value in vars(self).items() if name not in ("_config", "_load_path")}
             cache = Path(self.get_cache_dir(request))
             continue_or_clear(folder, options, {**own, **request}, [train_cases, val_cases, pretrained], cache)
+            env = {}
             if tracks_with_mlflow(request.get("tracking", self._tracking)):
                 store = str(request.get("tracking_uri", self._tracking_uri) or "").strip()
                 request["tracking_uri"] = prepare_store(store or (folder / "mlruns").as_uri(), options.store)
+                if store and "MLFLOW_TRACKING_URI" in os.environ:  # From MONAI 1.6, it would beat the request's.
+                    env["MLFLOW_TRACKING_URI"] = request["tracking_uri"]
             assignment = Assignment(self, request, options, datalist, train_cases, val_cases, get_seed() or 0)
-            return assignment.run(placement, folder)
+            return assignment.run(placement, folder, env)
 
     def _options(self, request: dict[str, Any]) -> Options:
         return self._ddp_options or parse_conf(settings.MONAI_LABEL_APP_CONF).options(request.get("model", ""))

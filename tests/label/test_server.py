@@ -35,7 +35,7 @@ def test_a_training_is_one_run_and_publishes_a_stock_model_file(server, left_alo
     stats, (status, curves, _) = left_alone
     assert (stats["epoch"], status) == (4, "FINISHED")
     assert [step for step, _ in curves["val_mean_dice"]] == [1, 2, 3, 4]
-    assert [step for step, _ in curves["loss"]] == list(range(1, 13))
+    assert [step for step, _ in curves["Loss"]] == list(range(1, 13))
     assert stats["best_metric"] == pytest.approx(max(value for _, value in curves["val_mean_dice"]))
     assert "forgotten.weight" in server.runs("two", "alone")[0].tags["ddp.unused"]
     assert sum("forgotten.weight" in line for line in server.output().splitlines()) == 1

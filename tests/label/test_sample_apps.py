@@ -1,0 +1,92 @@
+"""Every `BasicTrainTask` of MONAI Label's sample apps, driven by its own client. Only input sizes are shrunk."""
+
+import os
+import re
+import shutil
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from monailabel.client import MONAILabelClient
+from PIL import Image
+
+from monai_ddp_ext.demo.cases import cut_cases, read
+from monai_ddp_ext.demo.server import Server
+from monai_ddp_ext.label.apps import find_app
+from monai_ddp_ext.label.scaffold import write_wrapper
+from tests.label.hosting import wait_for
+
+pytestmark = pytest.mark.extended
+
+RADIOLOGY = (
+    "segmentation",
+    "localization_spine",
+    "localization_vertebra",
+    "segmentation_vertebra",
+    "deepgrow_2d",
+    "deepgrow_3d",
+)
+
+
+def serve(folder, name, models, **conf):
+    app = shutil.copytree(find_app(name), folder / name, ignore=shutil.ignore_patterns("model"))
+    for source in (*app.glob("lib/configs/*.py"), *app.glob("lib/trainers/*.py")):
+        text = re.sub(r"(_size ?= ?)\(\d+, \d+, \d+\)", r"\1(32, 32, 32)", source.read_text())
+        source.write_text(re.sub(r"(_size ?= ?)\(\d+, \d+\)", r"\1(64, 64)", text))
+    write_wrapper(folder / "wrapper")
+    conf |= {"ddp_ext.app": str(app), "ddp_ext.workers": "2", "models": ",".join(models)}
+    conf |= {"use_pretrained_model": "false", "sam2": "false", "scribbles": "false"}
+    env = {**os.environ, "HOME": str(folder), "MONAI_LABEL_DATASTORE_AUTO_RELOAD": "false"}
+    return Server(folder / "wrapper", folder / "studies", conf, folder / "server.log", env)
+
+
+def submit(server, labels):
+    client = MONAILabelClient(server.url)
+    for label in sorted(labels.iterdir()):
+        client.save_label(label.name.partition(".")[0], str(label))
+
+
+def train(server, model, **request):
+    client, started = MONAILabelClient(server.url), server.output().count("Training on 2 worker(s)")
+    client.train_start(model, {"max_epochs": 1, "val_split": 0.3, "train_batch_size": 2, **request})
+    wait_for(lambda: client.train_status()["status"] in ("DONE", "ERROR"), seconds=850)
+    status = client.train_status()
+    assert status["status"] == "DONE", "\n".join(status["details"])
+    assert server.output().count("Training on 2 worker(s)") == started + 1
+    assert client.info()["train_stats"][model]["eval"]["metrics"]
+
+
+@pytest.fixture(scope="module")
+def radiology(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("radiology")
+    cut_cases(folder / "studies", count=3, block=(48, 48, 48))
+    labels = (folder / "studies" / "labels" / "final").rename(folder / "labels")
+    for path in labels.iterdir():  # One small organ, so that Deepgrow cuts few slices.
+        organ = np.zeros_like(read(path))
+        organ[22:25, 10:38, 10:38] = 1
+        sitk.WriteImage(sitk.GetImageFromArray(organ), str(path))
+    with serve(folder, "radiology", RADIOLOGY) as server:
+        submit(server, labels)
+        yield server
+
+
+@pytest.mark.parametrize("model", RADIOLOGY)
+def test_radiology(radiology, model):
+    train(radiology, model, train_batch_size=1)
+
+
+@pytest.mark.parametrize(("app", "model"), [("endoscopy", "deepedit"), ("pathology", "segmentation_nuclei")])
+def test_two_dimensional_apps(tmp_path, app, model):
+    if app == "pathology":
+        pytest.importorskip("openslide")
+    for folder in ("studies", "labels"):
+        (tmp_path / folder).mkdir()
+    for number in range(3):
+        mask = np.zeros((64, 64), np.uint8)
+        mask[10 + number : 40, 20:50] = 1
+        colours = np.random.default_rng(number).integers(100, size=(64, 64, 3)) + 150 * mask[..., None]
+        Image.fromarray(colours.astype(np.uint8)).save(tmp_path / "studies" / f"frame{number}.png")
+        Image.fromarray(mask).save(tmp_path / "labels" / f"frame{number}.png")
+    with serve(tmp_path, app, [model]) as server:
+        submit(server, tmp_path / "labels")
+        train(server, model, dataset_source="none")

@@ -1,0 +1,25 @@
+"""Find the damage in a file store."""
+
+from collections import deque
+
+from monai_ddp_ext.tracking.findings import Progress, StoreReport
+from monai_ddp_ext.tracking.layout import Location, find_store
+from monai_ddp_ext.tracking.scan import Scanner
+from monai_ddp_ext.tracking.walk import walk
+
+
+def check_store(store: Location, *, progress: Progress | None = None) -> StoreReport:
+    """Read all of the file store at a path or `file:` URI, and write nothing. The report is `ok` if it is sound.
+
+    Raises:
+        UsageError: `store` is not a file store.
+    """
+    report = StoreReport(find_store(store))
+    read_all(Scanner(report), progress)
+    return report
+
+
+def read_all(scanner: Scanner, progress: Progress | None = None) -> None:
+    for record in walk(scanner, progress):
+        for key in record.metrics:
+            deque(scanner.points(record, key), maxlen=0)

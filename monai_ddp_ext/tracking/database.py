@@ -1,0 +1,157 @@
+"""MLflow's SQLite file: its name, its creation, and writes that are read back."""
+
+import os
+import sqlite3
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from filelock import FileLock
+
+from monai_ddp_ext.atomic import replacing
+from monai_ddp_ext.errors import DDPExtError, UsageError
+from monai_ddp_ext.tracking import stack
+
+BUSY_SECONDS = 20.0
+_PREFIX = "sqlite:///"
+_TABLES = {"alembic_version", "experiments", "runs", "metrics", "latest_metrics", "params", "tags"}
+_CACHE_KIB = 64 * 1024
+Row = dict[str, Any]
+
+
+def sqlite_uri(path: Path) -> str:
+    name = path.as_posix()
+    return _PREFIX + (name.replace("%", "%25").replace("?", "%3F") if stack.unquotes_database_paths() else name)
+
+
+def sqlite_path(uri: str) -> Path | None:
+    """The file that a `sqlite:///` URI names, or None for any other URI."""
+    name = uri[len(_PREFIX) :].partition("?")[0]
+    if not uri.lower().startswith(_PREFIX) or name in ("", ":memory:") or name.startswith("file:"):
+        return None
+    return Path(os.path.abspath(unquote(name) if "%" in name and stack.unquotes_database_paths() else name))
+
+
+def lock(path: Path, timeout: float = -1) -> FileLock:
+    """Held to create or migrate into the database."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(f"{path}.lock", timeout=timeout)
+
+
+def is_new(path: Path) -> bool:
+    return not path.exists() or (path.is_file() and path.stat().st_size == 0)
+
+
+def create(path: Path) -> None:
+    """Have MLflow write its schema. The file appears whole or not at all. Call it under the lock."""
+    with replacing(path) as partial:
+        partial.touch()
+        done = subprocess.run(
+            [sys.executable, "-m", f"{__package__}.schema", str(partial)],
+            env={**os.environ, "MLFLOW_DISABLE_TELEMETRY": "true"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if done.returncode:
+            errors = [line for line in done.stderr.splitlines() if "Error" in line.partition(":")[0]]
+            cause = errors[-1] if errors else f"exit status {done.returncode}"
+            clash = stack.mlflow_version() < (3,) and stack.version("sqlalchemy") >= (2, 1)
+            remedy = " MLflow 2 needs an older SQLAlchemy: pip install 'sqlalchemy<2.1'." if clash else ""
+            raise DDPExtError(f"MLflow could not create {path}: {cause}.{remedy}")
+        if not is_new(path):
+            raise DDPExtError(f"Another program created {path} just now. Try again.")
+
+
+@contextmanager
+def connect(path: Path, busy_seconds: float = BUSY_SECONDS) -> Iterator["Database"]:
+    """Open an MLflow database. What is not committed at the end is rolled back."""
+    with closing(sqlite3.connect(path, timeout=busy_seconds, isolation_level=None)) as connection:
+        tables: set[str] = set()
+        try:
+            tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+        except sqlite3.OperationalError:
+            raise
+        except sqlite3.DatabaseError:
+            pass
+        if not tables >= _TABLES:
+            raise UsageError(f"{path} is not an MLflow database, and was left as it is. Give another file name.")
+        connection.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+        yield Database(connection, tables)
+
+
+class Database:
+    """Rows go in as dicts. Columns that this MLflow's schema lacks are left out."""
+
+    def __init__(self, connection: sqlite3.Connection, tables: set[str]) -> None:
+        self.execute = connection.execute
+        self.executemany = connection.executemany
+        self.tables = tables
+        self._connection = connection
+        self._columns: dict[str, set[str]] = {}
+
+    def begin(self) -> None:
+        self.execute("BEGIN IMMEDIATE")
+
+    def commit(self) -> None:
+        self._connection.commit()
+
+    def columns(self, table: str) -> set[str]:
+        if table not in self._columns:
+            self._columns[table] = {column[1] for column in self.execute(f"PRAGMA table_info({table})")}
+        return self._columns[table]
+
+    def get(self, table: str, key: Row, columns: Sequence[str]) -> Row | None:
+        where, values = self._where(table, key)
+        found = self.execute(f"SELECT {_names(columns)} FROM {table} WHERE {where}", values).fetchone()
+        return found and dict(zip(columns, found, strict=True))
+
+    def put(self, table: str, key: Row, values: Row, overwrite: bool = False) -> bool:
+        """Add a row unless one with this key exists, and read it back. Returns whether it was new."""
+        row = {name: value for name, value in (key | values).items() if name in self.columns(table)}
+        where, known = self._where(table, key)
+        new = self.get(table, key, list(key)) is None
+        if new:
+            self.execute(f"INSERT INTO {table} ({_names(row)}) VALUES ({', '.join('?' * len(row))})", [*row.values()])
+        elif overwrite:
+            changes = ", ".join(f'"{name}" = ?' for name in row)
+            self.execute(f"UPDATE {table} SET {changes} WHERE {where}", [*row.values(), *known])
+        if (new or overwrite) and self.get(table, key, list(row)) != row:
+            raise DDPExtError(f"The database did not return what was written to '{table}' for {key}.")
+        return new
+
+    def _where(self, table: str, key: Row) -> tuple[str, list[Any]]:
+        if "workspace" in self.columns(table):
+            key = key | {"workspace": "default"}
+        return " AND ".join(f'"{name}" = ?' for name in key), list(key.values())
+
+    def add_experiment(self, name: str, artifacts: Path, number: int | None = None) -> None:
+        """Create an empty experiment, unless it exists. MLflow would put its artifacts in the working folder."""
+        if not self.get("experiments", {"name": name}, ["name"]):
+            number = self.free_experiment_id() if number is None else number
+            now = int(time.time() * 1000)
+            times = {"creation_time": now, "last_update_time": now}
+            values = {"name": name, "artifact_location": (artifacts / str(number)).as_uri(), **times}
+            self.put("experiments", {"experiment_id": number}, values | {"lifecycle_stage": "active"})
+
+    def free_experiment_id(self) -> int:
+        return self.execute("SELECT coalesce(max(experiment_id), 0) + 1 FROM experiments").fetchone()[0]
+
+    @property
+    def stamp(self) -> int:
+        """A number in the file's header that MLflow does not use."""
+        return self.execute("PRAGMA user_version").fetchone()[0]
+
+    @stamp.setter
+    def stamp(self, number: int) -> None:
+        self.execute(f"PRAGMA user_version = {number:d}")
+
+
+def _names(columns: Sequence[str] | Row) -> str:
+    return ", ".join(f'"{name}"' for name in columns)

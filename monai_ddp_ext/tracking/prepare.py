@@ -1,0 +1,188 @@
+"""Get the tracking store ready, once, before a training."""
+
+import logging
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.tracking import database, stack
+from monai_ddp_ext.tracking.check import check_store
+from monai_ddp_ext.tracking.findings import Finding, StoreReport, counted
+from monai_ddp_ext.tracking.layout import is_store, local_path
+from monai_ddp_ext.tracking.migrate import copy_store
+from monai_ddp_ext.tracking.repair import repair_store
+
+if TYPE_CHECKING:
+    from monai_ddp_ext.options import StorePolicy
+
+logger = logging.getLogger(__name__)
+
+LOCK_SECONDS = 600.0
+BUSY_SECONDS = 5.0
+_SHOWN = 10
+
+
+def prepare_store(uri: str, policy: "StorePolicy" = "repair", experiment: str | None = None) -> str:
+    """Return the URI to log to. Several processes may call this at once.
+
+    A file store is repaired. Where MLflow or MONAI refuses file stores, its history is copied into a database
+    beside it, whose URI is returned. A new SQLite file gets its schema. Trouble is logged and never raised.
+
+    Args:
+        uri: a path or any tracking URI.
+        policy: "check" refuses a damaged store instead of repairing it; "off" touches nothing.
+        experiment: created in a SQLite database if it is not there, with its artifacts beside the database.
+            Give it when the training's own code creates the experiment: MLflow would use the working folder.
+
+    Raises:
+        UsageError: the policy is "check" and the store is damaged.
+    """
+    if policy not in ("repair", "check", "off"):
+        raise UsageError(f"The store policy cannot be '{policy}'. Use repair, check or off.")
+    if policy == "off" or not str(uri).strip():
+        return uri
+    folder = local_path(uri)
+    if folder is None:
+        if path := database.sqlite_path(uri.strip()):
+            with _tolerated(f"prepare the MLflow database {path}"):
+                _prepare_database(path, path.with_name("mlruns"), experiment)
+        return uri
+    folder = Path(os.path.abspath(folder))
+    if policy == "check":
+        _refuse_damage(folder)
+    if not stack.refuses_file_stores():
+        if policy == "repair":
+            _repair(folder)
+        return uri
+    path = folder.parent / ("mlflow.db" if folder.name == "mlruns" else f"{folder.name}.db")
+    logger.info("This MLflow or MONAI refuses file stores, so runs are logged to %s", database.sqlite_uri(path))
+    with _tolerated(f"move the MLflow history in {folder} to {path}"):
+        _migrate(folder, path, repair=policy == "repair")
+    with _tolerated(f"prepare the MLflow database {path}"):
+        if not database.is_new(path) or not _has_history(folder):
+            _prepare_database(path, folder, experiment)
+    return database.sqlite_uri(path)
+
+
+@contextmanager
+def _tolerated(task: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as failure:
+        logger.warning(
+            "Could not %s: %s. Training goes on, and the next one tries again.", task, str(failure).rstrip(".")
+        )
+
+
+def _has_history(folder: Path) -> bool:
+    return folder.is_dir() and is_store(folder)
+
+
+def _refuse_damage(folder: Path) -> None:
+    try:
+        report = check_store(folder) if _has_history(folder) else None
+    except OSError as failure:
+        raise UsageError(f"The MLflow store {folder} cannot be read: {failure}.") from failure
+    if report and not report.ok:
+        raise UsageError(
+            f"The MLflow store {folder} is damaged:\n{_listed(report.damage)}\n"
+            f'Run: monai-ddp mlflow repair "{folder}", or set the store policy to repair.'
+        )
+
+
+def _repair(folder: Path) -> None:
+    with _tolerated(f"repair the MLflow store {folder}"):
+        if not _has_history(folder):
+            return
+        report = repair_store(folder)
+        if report.repaired:
+            message = "Repaired the MLflow store %s; the originals are in %s:\n%s"
+            logger.warning(message, folder, report.quarantine, _listed(report.repaired))
+        if report.left:
+            logger.warning("Could not repair all of the MLflow store %s:\n%s", folder, _listed(report.left))
+        _warn_if_too_new(report)
+
+
+def _warn_if_too_new(report: StoreReport) -> None:
+    newer = [note for note in report.notes if note.kind == "newer_mlflow"]
+    if newer and stack.mlflow_version() < (3,):
+        logger.warning("This MLflow cannot list all of %s; upgrade it:\n%s", report.store, _listed(newer))
+
+
+def _migrate(folder: Path, path: Path, repair: bool) -> None:
+    if not _has_history(folder) or _is_migrated(folder, path):
+        return
+    with database.lock(path, LOCK_SECONDS):
+        if _is_migrated(folder, path):
+            return
+        if repair:
+            _repair(folder)
+        logger.info("Copying the MLflow history in %s to %s", folder, path)
+        if database.is_new(path):
+            database.create(path)
+        stamp = _fingerprint(folder)
+        with database.connect(path, BUSY_SECONDS) as target:
+            report = copy_store(Path(os.path.realpath(folder)), path, target)
+            if report.ok:
+                target.stamp = stamp
+    runs, points = counted(report.added["run"], "run"), counted(report.added["point"], "point")
+    logger.info("Copied %s and %s to %s. Artifacts stay in %s, so keep that folder.", runs, points, path, folder)
+    for remark in report.remarks:
+        logger.warning("%s", remark)
+    if not report.ok:
+        unread = [finding for finding in report.damage if finding.kind == "no_access"]
+        logger.warning("Part of the MLflow store %s was not copied:\n%s", folder, _listed(unread))
+
+
+def _is_migrated(folder: Path, path: Path) -> bool:
+    if database.is_new(path):
+        return False
+    with database.connect(path, BUSY_SECONDS) as target:
+        return target.stamp == _fingerprint(folder)
+
+
+def _fingerprint(folder: Path) -> int:
+    """A positive 31-bit number that changes with the store's place and records, but not with its artifacts."""
+    total = 0
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        inner = Path(parent).relative_to(folder).parts
+        linked = os.path.islink(parent) and os.path.realpath(parent)
+        if linked and linked in seen:
+            folders.clear()
+            continue
+        seen.add(linked)
+        if "artifacts" in folders and not {"metrics", "params", "tags"}.intersection(inner):
+            folders.remove("artifacts")
+        folders.sort()
+        for name in sorted(names):
+            status = os.lstat(path := os.path.join(parent, name))
+            total = zlib.crc32(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}"), total)
+    return total % (2**31 - 1) + 1
+
+
+def _prepare_database(path: Path, artifacts: Path, experiment: str | None) -> None:
+    """Workers that open a new database at the same time race on its schema."""
+    created = False
+    if database.is_new(path):
+        with database.lock(path, LOCK_SECONDS):
+            if created := database.is_new(path):
+                logger.info("Creating the MLflow database %s", path)
+                database.create(path)
+    with database.connect(path, BUSY_SECONDS) as target:
+        has_default = not created and target.get("experiments", {"experiment_id": 0}, ["name"])
+        if not has_default or (experiment and not target.get("experiments", {"name": experiment}, ["name"])):
+            target.begin()
+            target.add_experiment("Default", artifacts, number=0)
+            if experiment:
+                target.add_experiment(experiment, artifacts)
+            target.commit()
+
+
+def _listed(findings: Sequence[Finding]) -> str:
+    more = [f"and {len(findings) - _SHOWN} more"] if len(findings) > _SHOWN else []
+    return "\n".join(f"  {line}" for line in (*findings[:_SHOWN], *more))

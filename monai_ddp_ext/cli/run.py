@@ -1,0 +1,142 @@
+"""`monai-ddp run`: torchrun, supervised."""
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from monai_ddp_ext.errors import UsageError
+
+if TYPE_CHECKING:
+    from monai_ddp_ext.devices import Placement
+
+# torchrun's flags that go to elastic as they are, with the name of their value (None for a switch).
+ELASTIC_FLAGS: dict[str, tuple[str | None, str]] = {
+    "nnodes": ("N|MIN:MAX", "Number of nodes."),
+    "node-rank": ("N", "This node's number, with --master-addr."),
+    "master-addr": ("HOST", "Address of node 0."),
+    "master-port": ("PORT", "Port on node 0. One node needs none: a free one is chosen."),
+    "rdzv-backend": ("NAME", "Rendezvous back end: static or c10d."),
+    "rdzv-endpoint": ("HOST:PORT", "Where the nodes meet."),
+    "rdzv-id": ("ID", "The job's name, the same on every node."),
+    "rdzv-conf": ("KEY=VALUE,...", "More rendezvous settings."),
+    "standalone": (None, "One node, on a free port. This is the default."),
+    "local-addr": ("HOST", "This node's address, as the others reach it."),
+    "log-dir": ("DIR", "Folder for the workers' log files."),
+    "redirects": ("0-3", "Send stdout (1), stderr (2) or both (3) to the log files."),
+    "tee": ("0-3", "As --redirects, and to the console too."),
+    "local-ranks-filter": ("N,...", "Show only these workers' output."),
+    "virtual-local-rank": (None, ""),
+    **dict.fromkeys(("role", "monitor-interval", "start-method", "event-log-handler"), ("TEXT", "")),
+    **dict.fromkeys(("log-line-prefix-template", "logs-specs", "numa-binding"), ("TEXT", "")),
+    **dict.fromkeys(("duplicate-stdout-filters", "duplicate-stderr-filters"), ("TEXT", "")),
+}
+_SHORT = {"redirects": "-r", "tee": "-t"}
+_OWN_FLAGS = ("nproc-per-node", "max-restarts", "module", "no-python", "run-path", "signals-to-handle")
+_OWN_FLAGS += ("shutdown-timeout", "gpus", "hang-timeout", "state-dir", "json", "help")
+
+
+def _spelt_out(flag: str) -> str:
+    """torchrun takes `_` for `-`, and any unambiguous beginning, such as --nproc."""
+    if len(flag) == 1:
+        return flag
+    flag = flag.replace("_", "-")
+    fitting = [name for name in (*ELASTIC_FLAGS, *_OWN_FLAGS) if name.startswith(flag)]
+    return fitting[0] if len(fitting) == 1 else flag
+
+
+def _elastic_options(function: Callable[..., None]) -> Callable[..., None]:
+    for name, (value, text) in reversed(ELASTIC_FLAGS.items()):
+        names = filter(None, (f"--{name}", _SHORT.get(name)))
+        function = click.option(*names, is_flag=value is None, metavar=value, help=text, hidden=not text)(function)
+    return function
+
+
+@click.command(
+    context_settings={"allow_interspersed_args": False, "token_normalize_func": _spelt_out, "auto_envvar_prefix": "PET"}
+)
+@click.option("--nproc-per-node", metavar="N|gpu|cpu|auto", help="Workers on this node. [default: 1, or all of --gpus]")
+@click.option("--gpus", metavar="LIST", help="GPUs to use, such as 2,3, counted within CUDA_VISIBLE_DEVICES; all; cpu.")
+@click.option("--max-restarts", default="0", metavar="N", help="Restarts after a failure that may pass. [default: 0]")
+@click.option("--hang-timeout", default="auto", metavar="S|auto|off", help="End a job that does nothing for so long.")
+@click.option("--state-dir", type=click.Path(file_okay=False, path_type=Path), help="Folder that gets report.json.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as the last line of stdout.")
+@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m.")
+@click.option("--no-python", is_flag=True, help="SCRIPT is a program of its own.")
+@click.option("--run-path", is_flag=True, hidden=True)
+@click.option("--signals-to-handle", default="SIGTERM,SIGINT,SIGHUP,SIGQUIT", metavar="LIST", hidden=True)
+@click.option(
+    "--shutdown-timeout",
+    type=click.FloatRange(min=0),
+    default=10,
+    envvar=["PET_SHUTDOWN_TIMEOUT", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"],
+    metavar="S",
+    help="Time that workers get to end after Ctrl-C or SIGTERM. [default: 10]",
+)
+@_elastic_options
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def command(script: str, arguments: tuple[str, ...], **options: Any) -> None:
+    """Run a training script as torchrun does, and say why if it fails or hangs.
+
+    Every flag of torchrun is accepted. The exit code is 0 only if the training finished.
+    """
+    from monai_ddp_ext.launch import Job, supervise
+
+    is_program = options["no_python"] and not options["run_path"]
+    if is_program and options["module"]:
+        raise UsageError("--no-python and --module exclude each other. Leave one out.")
+    if is_program and not shutil.which(script):
+        raise UsageError(f"{script} is not a program that can be run. Check its path and its permissions.")
+    job = Job(
+        argv=[*["-m"] * options["module"], script, *arguments],
+        placement=_place(options["nproc_per_node"], options["gpus"]),
+        state_dir=options["state_dir"],
+        **_patience(options["max_restarts"], options["hang_timeout"]),
+        torchrun=[
+            f"--{name}" if given is True else f"--{name}={given}"
+            for name in ELASTIC_FLAGS
+            if (given := options[name.replace("-", "_")])
+        ],
+        python=not is_program,
+        show_spare_gpus=True,
+        stop_signals=options["signals_to_handle"].split(","),
+        stop_timeout=options["shutdown_timeout"],
+    )
+    logging.basicConfig(format="%(message)s", level=logging.INFO)
+    report = supervise(job)
+    if report.status != "finished" or len(report.attempts) > 1:
+        click.echo(report.message(), err=True)
+    if options["as_json"]:
+        click.echo(json.dumps(report.to_dict()))
+    raise SystemExit(0 if report.status == "finished" else 1)
+
+
+def _patience(max_restarts: str, hang_timeout: str) -> dict[str, Any]:
+    from monai_ddp_ext.options import parse_options
+
+    options = parse_options({"max-restarts": max_restarts, "hang-timeout": hang_timeout}, prefix="--")
+    return {"max_restarts": options.max_restarts, "hang_timeout": options.hang_timeout}
+
+
+def _place(nproc: str | None, gpus: str | None) -> "Placement":
+    from monai_ddp_ext.devices import choose, inventory
+
+    found = inventory()
+    word = (nproc or ("1" if gpus is None else "one each")).strip().lower()
+    placement = choose(found, gpus=gpus)
+    if word == "gpu" and not placement.gpus:
+        raise UsageError(" ".join([*found.notes, "--nproc-per-node is gpu, but no GPU can be seen. Give a number."]))
+    if word == "cpu" or (word == "auto" and not placement.gpus):
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return choose(found, gpus="cpu", workers=min(cores or 1, 256))
+    if word in ("gpu", "auto", "one each"):
+        return placement
+    if not word.isdecimal():
+        raise UsageError(f"--nproc-per-node cannot be '{nproc}'. Use a whole number, gpu, cpu or auto.")
+    return choose(found, gpus=gpus, workers=word)

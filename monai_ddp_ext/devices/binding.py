@@ -1,0 +1,71 @@
+"""Put this process on its device, and keep its threads and checkpoints there."""
+
+import multiprocessing
+import os
+import sys
+import threading
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from monai_ddp_ext.devices.ranks import DEVICE, device_index
+
+if TYPE_CHECKING:
+    import torch
+
+_BEFORE_TORCHS_CUDA_LOADER = 19
+
+
+def worker_device() -> "torch.device":
+    """This worker's device, made the current one. It works under torchrun, `mp.spawn`, SLURM and `monai-ddp`.
+
+    In a worker of a distributed job, threads started later and tensors loaded from checkpoints use that GPU too.
+    """
+    import torch
+
+    on_cpu = os.environ.get(DEVICE) == "cpu" or not torch.cuda.is_available()
+    index = device_index(os.environ, 0 if on_cpu else torch.cuda.device_count(), spawn_index())
+    if index is None:
+        return torch.device("cpu")
+    torch.cuda.set_device(index)
+    if index > 0:
+        _start_threads_on(index)
+    if index > 0 or DEVICE in os.environ or "LOCAL_RANK" in os.environ:
+        _load_checkpoints_on(index)
+    return torch.device("cuda", index)
+
+
+def spawn_index() -> int | None:
+    """The number that `torch.multiprocessing.spawn` passed to this process's function."""
+    process: Any = multiprocessing.current_process()
+    target = getattr(process, "_target", None)
+    return process._args[1] if getattr(target, "__module__", None) == "torch.multiprocessing.spawn" else None
+
+
+@cache
+def _start_threads_on(index: int) -> None:
+    """The current device belongs to a thread, and a new one (ThreadDataLoader's, CacheDataset's) starts on GPU 0."""
+    import torch
+
+    pid, profiler = os.getpid(), threading.getprofile()
+
+    def on_first_call(*_: object) -> None:
+        sys.setprofile(profiler)
+        if os.getpid() == pid:  # a forked loader worker must not touch CUDA
+            torch.cuda.set_device(index)
+
+    threading.setprofile(on_first_call)
+
+
+@cache
+def _load_checkpoints_on(index: int) -> None:
+    """`torch.load` puts a tensor back on the GPU that it was saved from, which is usually rank 0's."""
+    import torch
+
+    own = f"cuda:{index}"
+
+    def restore(storage: Any, location: str) -> Any:
+        if location.startswith("cuda") and location != own and torch.cuda.current_device() == index:
+            return torch.serialization.default_restore_location(storage, own)
+        return None
+
+    torch.serialization.register_package(_BEFORE_TORCHS_CUDA_LOADER + index / 1000, lambda _: None, restore)

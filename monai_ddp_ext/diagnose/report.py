@@ -1,0 +1,139 @@
+"""The account of a supervised job: `report.json`, and the closing lines."""
+
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime, timezone
+from pathlib import Path
+from time import time
+from typing import Any
+
+from monai_ddp_ext.diagnose.places import place
+from monai_ddp_ext.diagnose.records import Outcome, WorkerRecord
+from monai_ddp_ext.diagnose.root_cause import Verdict, signal_name
+from monai_ddp_ext.errors import TrainingFailed
+
+FORMAT = 1
+_ATTEMPTS_IN_FULL = 5
+_DURING = {"train": "training", "validate": "validating", "save": "saving"}
+
+
+@dataclass(frozen=True)
+class Attempt:
+    started: float
+    seconds: float
+    verdict: Verdict | None
+    records: tuple[WorkerRecord, ...]
+    culprit: WorkerRecord | None = None
+    nodes: int = 1
+
+    @classmethod
+    def of(cls, outcome: Outcome, verdict: Verdict | None, started: float) -> "Attempt":
+        culprit = outcome.record(verdict.rank) if verdict else None
+        return cls(started, time() - started, verdict, tuple(outcome.records), culprit, len(outcome.endings))
+
+    @property
+    def status(self) -> str:
+        return self.verdict.status if self.verdict else "finished"
+
+    def findings(self) -> dict[str, Any]:
+        return {
+            "status": self.status,
+            **{name: getattr(self.verdict, name, None) for name in ("cause", "summary", "rank", "evidence", "remedy")},
+            **{name: getattr(self.culprit, name, None) for name in ("device", "host", "phase")},
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **self.findings(),
+            "started": datetime.fromtimestamp(self.started, timezone.utc).isoformat(timespec="milliseconds"),
+            "seconds": round(self.seconds, 3),
+            "workers": [_worker(record) for record in self.records],
+        }
+
+
+@dataclass(frozen=True)
+class Report:
+    attempts: tuple[Attempt, ...] = ()
+    path: Path | None = None
+
+    def after(self, attempt: Attempt) -> "Report":
+        """With one more attempt. Between the first and the latest few, only the verdicts are kept."""
+        attempts = [*self.attempts, attempt]
+        if len(attempts) > _ATTEMPTS_IN_FULL:
+            attempts[-_ATTEMPTS_IN_FULL] = replace(attempts[-_ATTEMPTS_IN_FULL], records=())
+        return replace(self, attempts=tuple(attempts))
+
+    @property
+    def status(self) -> str:
+        """One of "finished", "failed" and "stopped"."""
+        return self.attempts[-1].status
+
+    @property
+    def cause(self) -> str | None:
+        return self.attempts[-1].findings()["cause"]
+
+    @property
+    def rank(self) -> int | None:
+        return self.attempts[-1].findings()["rank"]
+
+    @property
+    def evidence(self) -> str | None:
+        return self.attempts[-1].findings()["evidence"]
+
+    @property
+    def remedy(self) -> str | None:
+        return self.attempts[-1].findings()["remedy"]
+
+    def to_dict(self) -> dict[str, Any]:
+        attempts = [attempt.to_dict() for attempt in self.attempts]
+        return {"format": FORMAT, **self.attempts[-1].findings(), "attempts": attempts}
+
+    def account(self) -> str:
+        """What ended the latest attempt."""
+        last = self.attempts[-1]
+        if last.verdict is None:
+            return "Training finished."
+        if last.status == "stopped":
+            return f"Training was stopped. {last.verdict.evidence}"
+        who = during = ""
+        if culprit := last.culprit:
+            who = f" on worker {culprit.rank} ({culprit.device}{f' of {culprit.host}' * (last.nodes > 1)})"
+            during = f" while {_DURING[culprit.phase]}" if culprit.phase in _DURING else ""
+        return f"Training failed{who}{during}: {last.verdict.summary}.\n{last.verdict.evidence}"
+
+    def message(self) -> str:
+        restarts = len(self.attempts) - 1
+        times = f"{restarts} restart{'s' * (restarts > 1)}"
+        if self.status == "finished":
+            return f"Training finished after {times}." if restarts else "Training finished."
+        lines = [self.account()]
+        if self.status == "failed":
+            lines.append(str(self.remedy))
+        notes = [f"It had {times}." * bool(restarts), f"Full report: {self.path}" * bool(self.path)]
+        return "\n".join(filter(None, [*lines, " ".join(filter(None, notes))]))
+
+    def raise_unless_finished(self) -> None:
+        if self.status != "finished":
+            raise TrainingFailed(self.message(), self.to_dict())
+
+
+def _worker(record: WorkerRecord) -> dict[str, Any]:
+    facts = asdict(record)
+    error, code = record.error, record.exit_code
+    if record.lost:
+        state = "lost"
+    elif error:
+        state = "lost_peer" if error.is_echo else "failed"
+    elif record.ended_by_us:
+        state = "ended_by_supervisor"
+    else:
+        state = "finished" if code == 0 else "failed"
+    return {
+        **{name: facts[name] for name in ("rank", "local_rank", "node", "host", "device", "pid", "phase", "beats")},
+        "state": state,
+        "exit_code": code,
+        "signal": signal_name(-code) if code and code < 0 else None,
+        "error": error.own[-1].headline if error else None,
+        "place": place(error.own[-1].frames) if error else record.sighting and record.sighting.place,
+        "traceback": error.traceback if error else None,
+        "stderr": record.stderr[-4000:] if state == "failed" and not error else None,
+    }

@@ -1,0 +1,28 @@
+"""Start workers on torch elastic, watch them, restart them if that can help, and say what happened."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from monai_ddp_ext.launch.progress import attempt, beat
+
+if TYPE_CHECKING:
+    from monai_ddp_ext.diagnose.report import Report
+    from monai_ddp_ext.launch.group import join_group
+    from monai_ddp_ext.launch.job import Job
+    from monai_ddp_ext.launch.supervisor import supervise
+
+__all__ = ["Job", "Report", "attempt", "beat", "join_group", "supervise"]
+
+# Resolved on first use: every worker imports this package before the user's script.
+_HOMES = {
+    "Job": "launch.job",
+    "Report": "diagnose.report",
+    "join_group": "launch.group",
+    "supervise": "launch.supervisor",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"monai_ddp_ext.{_HOMES[name]}"), name)

@@ -1,0 +1,52 @@
+"""What to run, where, and how patiently."""
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from monai_ddp_ext.devices import Placement
+from monai_ddp_ext.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Job:
+    argv: Sequence[str]
+    """What follows `python`: `[script, *args]` or `["-m", module, *args]`."""
+    placement: Placement
+    state_dir: Path | str | None = None
+    """Gets `report.json`. Without one, a temporary folder is used, which is kept only if the job fails."""
+    max_restarts: int = 0
+    hang_timeout: float | str = "auto"
+    """Seconds without progress or work after which the job is ended as hung, "auto" or "off"."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    """Added to the workers' environment."""
+    setup: str | None = None
+    """"module:function", called in each worker after its device is set and before the script runs."""
+    cwd: Path | str | None = None
+    torchrun: Sequence[str] = ()
+    """More of torchrun's flags, such as those for several nodes or for log files."""
+    python: bool = True
+    """False runs `argv` as a program of its own."""
+    show_spare_gpus: bool = False
+    """Leave the GPUs that got no worker visible, as torchrun does."""
+    stop_signals: Sequence[str] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+    stop_timeout: float = 10
+    """Seconds that workers get to end by themselves after a stop signal."""
+    stop: threading.Event = field(default_factory=threading.Event, compare=False)
+    """Set it to stop the job from another thread."""
+
+    def __post_init__(self) -> None:
+        if not self.argv or list(self.argv) == ["-m"]:
+            raise UsageError("There is nothing to run: give a script, or -m and a module.")
+        if self.max_restarts < 0:
+            raise UsageError(f"max_restarts cannot be {self.max_restarts}. Use a whole number, 0 or more.")
+        timeout = self.hang_timeout
+        if timeout not in ("auto", "off") and (isinstance(timeout, str) or not 0 < timeout < math.inf):
+            raise UsageError(f"hang_timeout cannot be '{timeout}'. Use auto or off or a number of seconds.")
+        if self.cwd is not None and not Path(self.cwd).is_dir():
+            raise UsageError(f"The job cannot run in {self.cwd}: there is no such folder.")
+        script = Path(self.cwd or "", self.argv[0])
+        if self.python and self.argv[0] != "-m" and not script.exists():
+            raise UsageError(f"The script {script.absolute()} does not exist. For a module, put -m before its name.")

@@ -1,0 +1,32 @@
+"""Whether a failed attempt is worth another, and on which devices."""
+
+from monai_ddp_ext.devices import Gpu, Inventory, Placement
+from monai_ddp_ext.diagnose.records import Outcome
+from monai_ddp_ext.diagnose.root_cause import Verdict
+
+# An attempt is still starting for so many beats or, if it sends none, seconds.
+_FIRST_BEATS, _FIRST_SECONDS = 10, 600
+
+
+def crowded_gpu(verdict: Verdict, outcome: Outcome, placement: Placement, now: Inventory) -> Gpu | None:
+    """The GPU on which a worker of this node ran out of memory, if another job holds part of it now that ours is gone."""
+    record = outcome.record(verdict.rank)
+    if verdict.cause != "gpu_out_of_memory" or not placement.gpus or record is None or record.node != outcome.node:
+        return None
+    entry = placement.gpus[record.local_rank].entry
+    return next((gpu for gpu in now.gpus if gpu.entry == entry and gpu.is_shared), None)
+
+
+def elsewhere(gpu: Gpu, verdict: Verdict, outcome: Outcome, placement: Placement) -> Placement | None:
+    """Where to try again without a crowded GPU. Later in a training, fewer workers would change what is learned."""
+    record = outcome.record(verdict.rank)
+    if record is None or placement.named or len(outcome.endings) > 1:
+        return None
+    is_starting = record.beats <= _FIRST_BEATS if record.beats else (record.seconds or 0) <= _FIRST_SECONDS
+    return placement.without(gpu) if is_starting else None
+
+
+def advice(gpu: Gpu, now: Inventory) -> str:
+    others = ",".join(str(other.index) for other in now.gpus if not other.is_shared)
+    remedy = f'Train on the others with "gpus": "{others}", or free {gpu}.' if others else f"Free {gpu}."
+    return f"Another job uses {gpu}, which has {gpu.memory} without this one. {remedy}"

@@ -1,0 +1,113 @@
+"""Run a job to its end: check the machine, then attempt, diagnose and, if that can help, attempt again."""
+
+import logging
+import os
+import sys
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from monai_ddp_ext.devices import Placement, inventory
+from monai_ddp_ext.diagnose.preflight import cheap_checks
+from monai_ddp_ext.diagnose.records import Ending, Outcome
+from monai_ddp_ext.diagnose.report import Attempt, Report
+from monai_ddp_ext.diagnose.root_cause import Verdict, root_cause
+from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.launch import channel, retry
+from monai_ddp_ext.launch.agent_link import AgentLink
+from monai_ddp_ext.launch.job import Job
+from monai_ddp_ext.launch.state_dir import StateDir
+from monai_ddp_ext.launch.stopping import StopRequests
+
+logger = logging.getLogger(__name__)
+
+# MONAI Label's Stop kills the workers first and the supervisor a moment later, and schedulers signal in any order.
+_PAUSE_AFTER_SIGNAL = 1.0
+_RUN_STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
+
+
+def supervise(job: Job) -> Report:
+    """Run the job and write its report. A job that fails is returned; one that cannot be started raises `UsageError`.
+
+    Any thread may call this. The environment is never changed, and signal handlers are put back.
+    """
+    if os.name != "posix":
+        raise UsageError("Supervised training needs Linux. On Windows, use WSL 2 or a container.")
+    with ExitStack() as cleanup:
+        stop = cleanup.enter_context(StopRequests(job))
+        folder = StateDir(job.state_dir)
+        cleanup.callback(folder.tidy)
+        report = _attempt_until_done(job, folder.path, stop)
+        _close_runs(folder.path, report)
+        return replace(report, path=folder.write(report))
+
+
+def _attempt_until_done(job: Job, folder: Path, stop: StopRequests) -> Report:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    env, placement, report, restarts = _environment(job, folder), job.placement, Report(), 0
+    agent = AgentLink(job, env)
+    try:
+        _check_machine(folder, placement)
+        while True:
+            started = time.time()
+            outcome = agent.run(len(report.attempts), placement, stop)
+            verdict = root_cause(outcome)
+            if verdict and verdict.cause == "killed":
+                stop.sleep(_PAUSE_AFTER_SIGNAL)
+            if stop.signal and verdict:
+                verdict = root_cause(replace(outcome, endings=[Ending("stopped", signal=stop.signal)], node=0))
+            verdict, following = _what_next(verdict, outcome, placement)
+            report = report.after(Attempt.of(outcome, verdict, started))
+            if verdict is None or following is None:
+                return report
+            if verdict.status == "regrouped":
+                logger.info("%s Restarting the workers to take it in.", verdict.evidence)
+            elif restarts < job.max_restarts:
+                restarts += 1
+                logger.warning("%s\nRestart %d of %d: %s.", report.account(), restarts, job.max_restarts, following)
+            else:
+                return report
+            placement = following
+            if not agent.is_usable:
+                agent = AgentLink(job, env)
+    finally:
+        agent.close()
+
+
+def _what_next(
+    verdict: Verdict | None, outcome: Outcome, placement: Placement
+) -> tuple[Verdict | None, Placement | None]:
+    """The verdict with what the GPUs show now, and where another attempt would run, if one can help."""
+    if verdict is None:
+        return None, None
+    if verdict.cause == "gpu_out_of_memory":
+        now = inventory()
+        if gpu := retry.crowded_gpu(verdict, outcome, placement, now):
+            return replace(verdict, remedy=retry.advice(gpu, now)), retry.elsewhere(gpu, verdict, outcome, placement)
+    return verdict, placement if verdict.transient and outcome.can_meet_again else None
+
+
+def _environment(job: Job, folder: Path) -> dict[str, str]:
+    env = {**os.environ, **job.env, channel.STATE_DIR: str(folder), **job.placement.environment(0, job.show_spare_gpus)}
+    if job.placement.workers > 1:
+        env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
+    if job.setup:
+        env[channel.SETUP] = job.setup
+    return env
+
+
+def _check_machine(folder: Path, placement: Placement) -> None:
+    findings = cheap_checks(folder, placement.workers)
+    if errors := [finding.message for finding in findings if finding.level == "error"]:
+        raise UsageError("\n".join(errors))
+    for line in (*placement.notes, *(finding.message for finding in findings if finding.level == "warning")):
+        logger.warning(line)
+
+
+def _close_runs(folder: Path, report: Report) -> None:
+    from monai_ddp_ext.tracking.closing import close_runs
+
+    close_runs(folder, _RUN_STATUS[report.status])  # type: ignore[arg-type]

@@ -1,0 +1,232 @@
+"""One attempt on one node: start the workers, watch them until something ends it, and leave nothing behind."""
+
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import IO, TYPE_CHECKING, Any
+
+from monai_ddp_ext.diagnose import stalls
+from monai_ddp_ext.diagnose.records import Ending, Outcome, WorkerRecord
+from monai_ddp_ext.diagnose.stalls import Sighting
+from monai_ddp_ext.launch import processes
+from monai_ddp_ext.launch.activity import out_of_memory_kills
+from monai_ddp_ext.launch.child import Child
+from monai_ddp_ext.launch.nodes import Nodes
+from monai_ddp_ext.launch.output import ErrorStream
+
+if TYPE_CHECKING:
+    from monai_ddp_ext.launch.elastic import Elastic
+
+_POLL = 0.05
+# Seconds. Together they stay under ten, the most from noticing a failure to reporting it.
+_WAIT_FOR_REAL_ERROR, _WAIT_FOR_ANSWERS, _WAIT_FOR_EXIT, _WAIT_FOR_HELPERS = 3.0, 0.5, 3.0, 0.5
+_SILENCE_AFTER_FAILURE, _SILENCE_WHILE_HEALTHY = 7.0, 30.0
+
+
+@dataclass
+class Order:
+    """What the supervisor tells its agent to run."""
+
+    attempt: int
+    command: list[str]
+    envs: list[dict[str, str]]
+    devices: list[str]
+    hang_timeout: float | str
+    stop_timeout: float
+
+
+class Watch:
+    def __init__(self, elastic: "Elastic", order: Order, stderr: int, warn: Callable[[str], None]) -> None:
+        self._elastic, self._order, self._stderr, self._warn = elastic, order, stderr, warn
+        self._children: list[Child] = []
+        self._warned: set[int | None] = set()
+        self._period = stalls.period(order.hang_timeout)
+        self._memory_kills = out_of_memory_kills()
+
+    def run(self, stop_signal: Callable[[], int | None]) -> Outcome:
+        elastic = self._elastic
+        try:
+            elastic.start_workers(self._start)
+        except BaseException:
+            processes.kill_all(processes.descendants)
+            raise
+        state = {"workers": [asdict(child.record) for child in self._children], "attempt": self._order.attempt}
+        self._nodes = Nodes(elastic.store, elastic.node, elastic.nodes, state, elastic.nodes_waiting)
+        ending = self._watch(stop_signal)
+        self._nodes.publish(ending=asdict(ending))
+        if ending.kind == "stopped":
+            self._end_workers(ending.signal or signal.SIGTERM, self._order.stop_timeout)
+        elif ending.kind != "finished":
+            self._take_statements(ending)
+            self._end_workers(signal.SIGTERM, _WAIT_FOR_EXIT)
+        return self._with_other_nodes(ending, self._sweep(), stop_signal)
+
+    def _start(
+        self, local_rank: int, argv: Sequence[str], env: dict[str, str], out: IO[str] | None, err: IO[str] | None
+    ) -> Any:
+        own_mask = {name: env[name] for name in ("CUDA_VISIBLE_DEVICES",) if env["LOCAL_RANK"] != str(local_rank)}
+        record = WorkerRecord(
+            int(env["RANK"]), local_rank, self._elastic.node, socket.gethostname(), self._order.devices[local_rank]
+        )
+        stream = ErrorStream(err.fileno() if err else self._stderr)
+        self._children.append(Child(argv, {**env, **self._order.envs[local_rank], **own_mask}, record, out, stream))
+        return self._children[-1].process
+
+    def _watch(self, stop_signal: Callable[[], int | None]) -> Ending:
+        timeout, nodes = self._order.hang_timeout, self._nodes
+        patience = _SILENCE_WHILE_HEALTHY if isinstance(timeout, str) else min(_SILENCE_WHILE_HEALTHY, max(timeout, 10))
+        last_turn = last_look = time.monotonic()
+        while True:
+            self._update()
+            if number := stop_signal():
+                return Ending("stopped", signal=number)
+            if any(child.has_failed for child in self._children):
+                return Ending("failed")
+            if not self._running():
+                return Ending("finished")
+
+            now = time.monotonic()
+            if now - last_turn > 5:  # the whole job was suspended
+                for each in (*self._children, nodes):
+                    each.forgive()
+            last_turn = now
+            if any(state.get("ending", {}).get("kind") not in (None, "finished") for state in nodes.others.values()):
+                return Ending("followed")
+            if nodes.silent(patience):
+                return Ending("followed")
+            if nodes.newcomers and not any("ending" in state for state in nodes.others.values()):
+                return Ending("regrouped")
+            if now - last_look >= self._period:
+                last_look, self._memory_kills = now, out_of_memory_kills()
+                processes.reap_orphans(keep=[child.process.pid for child in self._children])
+                if timeout != "off" and (stall := self._look()):
+                    return Ending("hung", stall=stall)
+            time.sleep(_POLL)
+
+    def _look(self) -> stalls.Stall | None:
+        """A worker that keeps beating is left alone."""
+        for child in self._running():
+            if not child.has_progressed_within(self._period):
+                child.ask()
+        self._wait(lambda: all(child.has_answered for child in self._running()), 0.1)
+        for child in self._running():
+            if not child.has_progressed_within(self._period):
+                child.examine()
+        stall = self._judge()
+        if stall is None or (not stall.is_certain and stall.rank in self._warned):
+            return None
+        for child in self._running():
+            child.dump_stack()
+        stall = self._judge()
+        if stall and not stall.is_certain:
+            self._warned.add(stall.rank)
+            self._warn(stall.evidence)
+        return stall if stall and stall.is_certain else None
+
+    def _judge(self) -> stalls.Stall | None:
+        own = [child.sighting() for child in self._running()]
+        self._nodes.publish(sightings=[asdict(sighting) for sighting in own])
+        for state in self._nodes.others.values():
+            if "ending" not in state:
+                if "sightings" not in state:
+                    return None
+                own += [Sighting(**sighting) for sighting in state["sightings"]]
+        return stalls.judge(own, self._order.hang_timeout)
+
+    def _take_statements(self, ending: Ending) -> None:
+        """Before we end the others: let the worker whose death was only echoed speak, and note where each stands."""
+        if ending.kind == "failed":
+            self._wait(self._knows_cause, _WAIT_FOR_REAL_ERROR)
+        if ending.kind != "hung":
+            for child in self._running():
+                child.ask()
+            self._wait(lambda: all(child.has_answered for child in self._running()), _WAIT_FOR_ANSWERS)
+        memory_ran_out = out_of_memory_kills() > self._memory_kills
+        for child in self._children:
+            child.record.memory_ran_out = memory_ran_out
+            if child.is_running and not child.has_failed:
+                child.record.sighting = child.sighting()
+
+    def _knows_cause(self) -> bool:
+        errors = [child.record.error for child in self._children if child.has_failed]
+        return any(error is None or not error.is_echo for error in errors) or all(
+            child.has_failed or not child.is_running for child in self._children
+        )
+
+    def _end_workers(self, number: int, patience: float) -> None:
+        """One that has reported its error is on its way out, printing and flushing."""
+        for child in self._running():
+            if not child.has_failed:
+                child.signal(number)
+        self._wait(lambda: not self._running(), patience)
+        for child in self._running():
+            child.signal(signal.SIGKILL)
+        self._wait(lambda: not self._running(), 1)
+
+    def _sweep(self) -> list[WorkerRecord]:
+        # Helpers that free shared memory end by themselves, but only after the loader workers have.
+        for child in self._children:
+            try:
+                os.killpg(child.process.pid, signal.SIGTERM)
+            except (ProcessLookupError, PermissionError):
+                continue
+        self._wait(lambda: not processes.descendants(), _WAIT_FOR_HELPERS)
+        if stuck := processes.kill_all(processes.descendants, patience=1.5):
+            self._warn(f"Processes {stuck} are stuck in the kernel and cannot be killed. Check the GPUs and mounts.")
+        records = [child.close() for child in self._children]
+        processes.reap_orphans()
+        self._elastic.flush_logs()
+        return records
+
+    def _with_other_nodes(
+        self, ending: Ending, records: list[WorkerRecord], stop_signal: Callable[[], int | None]
+    ) -> Outcome:
+        """Every node gets every rank's record, so all reach the same verdict."""
+        nodes = self._nodes
+        nodes.publish(records=[asdict(record) for record in records])
+        patience = _SILENCE_WHILE_HEALTHY if ending.kind == "finished" else _SILENCE_AFTER_FAILURE
+        while ending.kind != "stopped":
+            if number := stop_signal():
+                ending = Ending("stopped", signal=number)
+            if sum("records" not in state for state in nodes.others.values()) == len(nodes.silent(patience)):
+                break
+            time.sleep(_POLL)
+
+        endings, lost = {self._elastic.node: ending}, []
+        for node, state in list(nodes.others.items()):
+            if "ending" in state:
+                endings[node] = Ending.from_dict(state["ending"])
+            if "records" in state:
+                records += map(WorkerRecord.from_dict, state["records"])
+            elif ending.kind != "stopped":
+                lost.append(node)
+                records += (replace(WorkerRecord.from_dict(each), lost=True) for each in state.get("workers", ()))
+        nodes.close(list(nodes.others) if ending.kind == "stopped" else lost)
+        gone = len(lost) + sum(each.kind == "stopped" for each in endings.values())
+        enough = not (self._elastic.is_static or nodes.store_is_gone) and (
+            self._elastic.nodes - gone >= self._elastic.min_nodes
+        )
+        return Outcome(
+            sorted(records, key=lambda record: record.rank),
+            [endings.get(node, Ending("followed")) for node in range(self._elastic.nodes)],
+            self._elastic.node,
+            lost,
+            can_meet_again=not gone or enough,
+        )
+
+    def _running(self) -> list[Child]:
+        return [child for child in self._children if child.is_running]
+
+    def _update(self) -> None:
+        for child in self._children:
+            child.update()
+
+    def _wait(self, done: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        self._update()
+        while not done() and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self._update()

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from monai_ddp_ext.ddp.agreement import Agreement, Record
 from monai_ddp_ext.ddp.backward import conclude
-from monai_ddp_ext.ddp.channels import Channels
+from monai_ddp_ext.ddp.channels import Link
 from monai_ddp_ext.ddp.contents import Contents
 from monai_ddp_ext.ddp.observation import Fact, Step, Trait
 from monai_ddp_ext.ddp.reduction import Reducer
@@ -20,23 +20,23 @@ logger = logging.getLogger(__name__)
 
 
 class Averager(Agreement):
-    def __init__(self, contents: Contents, record: Record, channels: Channels | None, cap: int | None) -> None:
-        super().__init__(contents, record, channels)
-        self._reducer = Reducer(self.parameters, channels, cap) if channels else None
+    """Averages at the end of a synchronised backward pass or, failing one, just before the optimizer's step."""
+
+    def __init__(self, contents: Contents, record: Record, link: Link, cap: int | None) -> None:
+        super().__init__(contents, record, link)
+        self._reducer = Reducer(self.parameters, link, cap) if link.size > 1 else None
         self._ids = {id(parameter) for parameter in self.parameters}
+        self._warned = False
         # Since the optimizer's last step:
         self._forwarded = False
         self._averaged = False
         self._bypassed = False  # gradients came from a pass that never met the wrapper, and are still local
-        self._accumulating = False
-        self._warned = False
-        if channels:
+        if self._reducer:
             _watched().add(self)
 
     def forwarded(self, output: Any, synchronised: bool) -> None:
         super().forwarded(output, synchronised)
         self._forwarded |= synchronised
-        self._accumulating = not synchronised
 
     def started(self) -> None:
         super().started()
@@ -49,7 +49,7 @@ class Averager(Agreement):
                 self._reducer.send()
 
     def pass_over(self) -> None:
-        self._bypassed |= bool(self.arrivals) and not self._accumulating
+        self._bypassed |= bool(self.arrivals) and not self.accumulating
         super().pass_over()
 
     def flush(self) -> list[int]:
@@ -57,38 +57,39 @@ class Averager(Agreement):
 
     def complete(self, step: Step) -> None:
         self._averaged, self._bypassed = True, False
-        if self._reducer and self.channels:
+        if self._reducer:
             self._reducer.complete(step)
-            self.share_buffers(self.channels.data)
-        if step.traits & Trait.LATE and self.record.logs and step.where(Fact.FRESH).any():
+            self.share_buffers(self.link.channels.data)
+        if step.traits & Trait.LATE and self.link.rank == 0 and step.any(Fact.FRESH):
             self._warn_once(
                 "a worker's gradients were averaged only at the optimizer's step, because its loss did not come from "
                 "the wrapped network's output. Clipping or unscaling before that step saw them unaveraged."
             )
 
-    def owes_a_step(self) -> bool:
-        """Whether other ranks wait for gradients that no backward pass here has sent, as after a constant loss."""
-        owes = self._forwarded and (self._bypassed or not self._averaged)
-        if owes:
+    def is_trained_by(self, optimizer: Optimizer) -> bool:
+        return any(id(parameter) in self._ids for group in optimizer.param_groups for parameter in group["params"])
+
+    def catch_up(self) -> bool:
+        """Open a pass if other ranks may wait for one that never came here, as after a constant loss."""
+        if self._forwarded and (self._bypassed or not self._averaged):
             self.forget_failed_pass()
             self.started()
             self.synchronised = self.reached = True
             self.traits |= Trait.LATE
-        elif self._bypassed:
+            return True
+        if self._bypassed:
             self.traits |= Trait.SUSPECT
             self._warn_once("this step's gradients are not averaged. Call the wrapped network, not its .module.")
-        return owes
+        return False
 
     def stepped(self) -> None:
         self._forwarded = self._averaged = self._bypassed = False
+        self.traits |= Trait.STEPPED
 
     def _warn_once(self, text: str) -> None:
         if not self._warned:
             self._warned = True
             logger.warning("AutoDDP: in %s, %s", self.record.network, text)
-
-    def owns(self, optimizer: Optimizer) -> bool:
-        return any(id(parameter) in self._ids for group in optimizer.param_groups for parameter in group["params"])
 
 
 @functools.cache
@@ -98,9 +99,9 @@ def _watched() -> "weakref.WeakSet[Averager]":
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    owners = [averager for averager in _watched() if averager.owns(optimizer)]
+    owners = [averager for averager in _watched() if averager.is_trained_by(optimizer)]
     # With a closure, the step's passes are still to come.
     if not any(callable(argument) for argument in (*args, *kwargs.values())):
-        conclude([averager for averager in owners if averager.owes_a_step()])
+        conclude([averager for averager in owners if averager.catch_up()])
     for averager in owners:
         averager.stepped()

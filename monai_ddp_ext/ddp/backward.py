@@ -20,13 +20,16 @@ class BackwardListener(ABC):
     def __init__(self) -> None:
         self.serial = next(self._serials)
         self.task = NO_TASK
-        # Only autograd holds a `_Task`, so a pass that raised drops out of this set.
-        self._open: weakref.WeakSet[_Task] = weakref.WeakSet()
+        self._open: set[int] = set()
         self._relays: list[RemovableHandle] = []
 
     @abstractmethod
     def started(self) -> None:
-        """A backward pass has reached this listener. The one before it may have raised, and never ended."""
+        """A backward pass has reached this listener."""
+
+    @abstractmethod
+    def failed(self) -> None:
+        """The pass has raised an error, perhaps on this rank alone."""
 
     @abstractmethod
     def ended(self) -> bool:
@@ -41,43 +44,53 @@ class BackwardListener(ABC):
         self.task = current_task()
         if not self._open and not self._relays:
             self.started()
-        self._drop_relays()
+        remove_hooks(self._relays)
         task = _tasks.get(self.task)
         if task is None:
-            task = _tasks[self.task] = _Task()
+            task = _tasks[self.task] = _Task(self.task)
             torch.autograd.Variable._execution_engine.queue_callback(task.end)
         task.listeners.add(self)
-        self._open.add(task)
+        self._open.add(task.id)
 
     def forget_failed_pass(self) -> None:
-        if current_task() == NO_TASK:
+        """Outside backward no pass is open. One may seem so if it raised between two tasks."""
+        if (self._open or self._relays) and current_task() == NO_TASK:
             self._open.clear()
-            self._drop_relays()
+            remove_hooks(self._relays)
+            self.failed()
 
-    def _leave(self, task: "_Task") -> bool:
-        """Whether `task` was the outermost pass."""
-        self._open.discard(task)
-        self.task = NO_TASK
-        if self._open:
+    def _close(self, task: int) -> bool:
+        """Whether `task` was the last open one."""
+        if task not in self._open:
             return False
+        self._open.remove(task)
+        self.task = NO_TASK
+        return not self._open
+
+    def _relay(self) -> bool:
+        """If the task that ends is nested, arrange to enter the enclosing one."""
         # A node is running only if it started this task. Its successors then run in the enclosing one.
         node = torch._C._current_autograd_node()
         if node is not None:
             successors = [successor for successor, _ in node.next_functions if successor is not None]
             self._relays = [successor.register_prehook(lambda _: self.enter()) for successor in successors]
-        return not self._relays
-
-    def _drop_relays(self) -> None:
-        while self._relays:
-            self._relays.pop().remove()
+        return bool(self._relays)
 
 
 class _Task:
-    def __init__(self) -> None:
+    """Only autograd holds one, as a callback. It is dropped uncalled when the pass raises."""
+
+    def __init__(self, number: int) -> None:
+        self.id = number
         self.listeners: set[BackwardListener] = set()
 
     def end(self) -> None:
-        conclude([listener for listener in self.listeners if listener._leave(self)])
+        conclude([listener for listener in self.listeners if listener._close(self.id) and not listener._relay()])
+
+    def __del__(self) -> None:
+        for listener in self.listeners:
+            if listener._close(self.id):
+                listener.failed()
 
 
 _tasks: "weakref.WeakValueDictionary[int, _Task]" = weakref.WeakValueDictionary()
@@ -89,3 +102,8 @@ def conclude(listeners: Iterable[BackwardListener]) -> None:
         ordered = sorted(listeners, key=lambda listener: listener.serial)
         for listener in [listener for listener in ordered if listener.ended()]:
             listener.settle()
+
+
+def remove_hooks(hooks: list[RemovableHandle]) -> None:
+    while hooks:
+        hooks.pop().remove()

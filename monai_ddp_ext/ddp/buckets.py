@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from monai_ddp_ext.ddp.channels import Channels
+from monai_ddp_ext.ddp.channels import Link
 
 MIB = 1 << 20
 _ALIGNMENT = 64  # bytes; kernels take their vectorised path on aligned tensors only
@@ -62,7 +62,7 @@ class Transfer:
     Its memory becomes the gradients, and `zero_grad` frees it: none is held while activations are at their peak.
     """
 
-    def __init__(self, bucket: Bucket, channels: Channels) -> None:
+    def __init__(self, bucket: Bucket, link: Link) -> None:
         self.bucket = bucket
         flat = torch.empty(bucket.length, dtype=bucket.dtype, device=bucket.gaps.device)
         if len(bucket.gaps):
@@ -70,13 +70,13 @@ class Transfer:
         self._views = [flat.as_strided(*slot) for slot in bucket.slots]
         self._sent = [parameter.grad for parameter in bucket.parameters]
         self._versions = [None if gradient is None else gradient._version for gradient in self._sent]
-        share = 1 / channels.size  # taken before the sum, which could overflow half precision
+        share = 1 / link.size  # taken before the sum, which could overflow half precision
         for gradient, view in zip(self._sent, self._views, strict=True):
             if gradient is None:
                 view.zero_()
             else:
                 torch.mul(gradient.to_dense() if gradient.is_sparse else gradient, share, out=view)
-        self._work = dist.all_reduce(flat, group=channels.data, async_op=True)
+        self._work = dist.all_reduce(flat, group=link.channels.data, async_op=True)
 
     def stale(self) -> bool:
         """Whether a gradient has changed since it was copied."""
@@ -104,20 +104,20 @@ class Transfer:
                 parameter.grad = mean
 
 
-def average_sparse(parameter: nn.Parameter, channels: Channels) -> None:
+def average_sparse(parameter: nn.Parameter, link: Link) -> None:
     """Gather every rank's entries, since NCCL cannot reduce sparse tensors. A rank may have none."""
     own = None if parameter.grad is None else parameter.grad.coalesce()
-    sizes = channels.gather(np.array([0, 0] if own is None else own.indices().shape, np.int64)).result()
+    sizes = link.gather(np.array([0, 0] if own is None else own.indices().shape, np.int64))()
     dimensions, longest = sizes.max(axis=0).tolist()
     indices = parameter.new_zeros((longest, dimensions), dtype=torch.int64)
     values = parameter.new_zeros((longest, *parameter.shape[dimensions:]), dtype=gradient_dtype(parameter))
     if own is not None:
         indices[: own._nnz()] = own.indices().T
-        values[: own._nnz()] = own.values() / channels.size
+        values[: own._nnz()] = own.values() / link.size
 
     def from_all(padded: torch.Tensor) -> torch.Tensor:
-        parts = [torch.empty_like(padded) for _ in range(channels.size)]
-        dist.all_gather(parts, padded, group=channels.data)
+        parts = [torch.empty_like(padded) for _ in range(link.size)]
+        dist.all_gather(parts, padded, group=link.channels.data)
         return torch.cat([part[:count] for part, count in zip(parts, sizes[:, 1].tolist(), strict=True)])
 
     entries = from_all(indices).T, from_all(values)

@@ -5,6 +5,9 @@ buckets cannot share a group with SyncBatchNorm, a distributed loss or another n
 """
 
 import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,40 +15,12 @@ import torch
 import torch.distributed as dist
 
 
+@dataclass
 class Channels:
-    """`data` carries tensors on the network's device. `control` carries notes on the CPU, so no GPU is waited for."""
-
-    def __init__(self, parent: dist.ProcessGroup, device: torch.device, with_data: bool) -> None:
-        ranks = dist.get_process_group_ranks(parent)
-        settings: dict[str, Any] = {
-            "timeout": parent._get_backend(device).options._timeout,
-            "use_local_synchronization": len(ranks) < dist.get_world_size(),
-        }
-        self.size = len(ranks)
-        self.control = dist.new_group(ranks, backend="gloo", **settings)
-        separate = with_data and device.type != "cpu"
-        self.data = dist.new_group(ranks, backend=dist.get_backend(parent), **settings) if separate else self.control
-        self.mid_step = False
-        self._owner: weakref.ref[object] | None = None
-
-    def gather(self, note: np.ndarray) -> "Gathering":
-        """Start collecting `note`, which has one shape everywhere, from every rank."""
-        return Gathering(torch.from_numpy(note), self)
-
-    @property
-    def free(self) -> bool:
-        return not self.mid_step and (self._owner is None or self._owner() is None)
-
-
-class Gathering:
-    def __init__(self, note: torch.Tensor, channels: Channels) -> None:
-        self._notes = note.new_empty((channels.size, *note.shape))
-        self._work = dist.all_gather(list(self._notes), note, group=channels.control, async_op=True)
-
-    def result(self) -> np.ndarray:
-        """One row for each rank."""
-        self._work.wait()
-        return self._notes.numpy()
+    data: dist.ProcessGroup  # carries tensors on the network's device
+    control: dist.ProcessGroup  # carries notes on the CPU, so no GPU is waited for
+    owner: "weakref.ref[Link]"
+    mid_step: bool = False  # buckets are on their way
 
 
 # torch keeps a group's threads and sockets until the job ends, so those of discarded networks are used again.
@@ -54,15 +29,51 @@ _made: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[str, bool], list
 )
 
 
-def lease(owner: object, parent: dist.ProcessGroup, device: torch.device, with_data: bool) -> Channels:
-    """Channels that are `owner`'s for as long as it lives. Every rank of `parent` must call this."""
-    made = _made.setdefault(parent, {}).setdefault((device.type, with_data), [])
-    free = torch.tensor([channels.free for channels in made], dtype=torch.int32, device=device)
-    if made:
-        dist.all_reduce(free, dist.ReduceOp.MIN, group=parent)
-    chosen = next((channels for channels, everywhere in zip(made, free.tolist(), strict=True) if everywhere), None)
-    if chosen is None:
-        chosen = Channels(parent, device, with_data)
-        made.append(chosen)
-    chosen._owner = weakref.ref(owner)
-    return chosen
+class Link:
+    """A network's way to the other ranks of `parent`. Without `carries_data`, it needs only a CPU group."""
+
+    def __init__(self, parent: dist.ProcessGroup, device: torch.device, carries_data: bool) -> None:
+        self.parent, self._device = parent, device
+        self._own_data = carries_data and device.type != "cpu"
+        self.rank, self.size = dist.get_rank(parent), dist.get_world_size(parent)
+
+    def gather(self, note: np.ndarray) -> Callable[[], np.ndarray]:
+        """Start collecting `note`, which has one shape everywhere. The result waits, and gives a row for each rank."""
+        if self.size == 1:
+            return lambda: note[None]
+        notes = np.empty((self.size, *note.shape), note.dtype)
+        rows = [torch.from_numpy(row) for row in notes]
+        work = dist.all_gather(rows, torch.from_numpy(note), group=self.channels.control, async_op=True)
+
+        def result() -> np.ndarray:
+            work.wait()
+            return notes
+
+        return result
+
+    def connect(self) -> None:
+        """Get the channels now, not at their first use. Either way, every rank must take part."""
+        if self.size > 1:
+            _ = self.channels
+
+    @cached_property
+    def channels(self) -> Channels:
+        made = _made.setdefault(self.parent, {}).setdefault((self._device.type, self._own_data), [])
+        if made:
+            here = [not channels.mid_step and channels.owner() is None for channels in made]
+            free = torch.tensor(here, dtype=torch.int32, device=self._device)
+            dist.all_reduce(free, dist.ReduceOp.MIN, group=self.parent)
+            for channels, everywhere in zip(made, free.tolist(), strict=True):
+                if everywhere:
+                    channels.owner = weakref.ref(self)
+                    return channels
+        ranks = dist.get_process_group_ranks(self.parent)
+        settings: dict[str, Any] = {
+            "timeout": self.parent._get_backend(self._device).options._timeout,
+            "use_local_synchronization": len(ranks) < dist.get_world_size(),
+        }
+        control = dist.new_group(ranks, backend="gloo", **settings)
+        # With no back end named, a group gets the job's own.
+        data = dist.new_group(ranks, **settings) if self._own_data else control
+        made.append(Channels(data, control, weakref.ref(self)))
+        return made[-1]

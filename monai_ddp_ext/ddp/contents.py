@@ -37,8 +37,8 @@ class Contents:
     def _list_entries(self) -> list[object]:
         return [entry for table in self._tables if table for entry in table.values()]
 
-    def _list_kinds(self) -> list[tuple[torch.dtype, torch.Size]]:
-        return [(parameter.dtype, parameter.shape) for parameter in self.parameters.values()]
+    def _list_kinds(self) -> list[tuple[object, ...]]:
+        return [(parameter.dtype, parameter.shape, parameter.stride()) for parameter in self.parameters.values()]
 
 
 def trained_parameters(module: nn.Module, ignored: Collection[str]) -> dict[str, nn.Parameter]:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from monai_ddp_ext.ddp.channels import Channels
+from monai_ddp_ext.ddp.channels import Link
 from monai_ddp_ext.ddp.policy import listed
 from monai_ddp_ext.errors import DDPExtError
 
@@ -26,8 +26,8 @@ class WeightsDiverged(DDPExtError, RuntimeError):
 class DriftCheck:
     """Sums up the weights in one step and compares the sums in the next, when a GPU has long finished them."""
 
-    def __init__(self, names: Sequence[str], parameters: Sequence[nn.Parameter], channels: Channels) -> None:
-        self._names, self._parameters, self._channels = names, parameters, channels
+    def __init__(self, names: Sequence[str], parameters: Sequence[nn.Parameter], link: Link) -> None:
+        self._names, self._parameters, self._link = names, parameters, link
         self._steps = 0
         self._suspect_until = 0
         self._sums: torch.Tensor | None = None
@@ -58,7 +58,7 @@ class DriftCheck:
     def _compare(self, sums: torch.Tensor) -> None:
         if self._copied is not None and not self._copied.query():
             self._copied.synchronize()
-        ranks = self._channels.gather(sums.numpy()).result()
+        ranks = self._link.gather(sums.numpy())()
         allowed = _TOLERANCE * np.nan_to_num(np.abs(ranks[0]), posinf=0).sum(axis=1, keepdims=True)
         apart = ~np.isclose(ranks, ranks[0], rtol=0, atol=allowed, equal_nan=True).all(axis=2)
         if apart.any():

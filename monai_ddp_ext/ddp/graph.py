@@ -1,13 +1,32 @@
 """Looking into a network's output: its tensors, and the parameters that autograd can see behind them."""
 
 from collections.abc import Iterable, Mapping
+from enum import Enum, auto
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.autograd.graph import Node
+from torch.nn.parallel.distributed import _find_tensors
+from torch.utils._pytree import tree_leaves
 
 _DEPTH = 8
+
+
+class Sight(Enum):
+    """What torch's own DDP makes of a tensor in the output."""
+
+    PLAIN = auto()  # in lists, tuples and dicts: it can put a node of its own behind it
+    SEARCHED = auto()  # in a dataclass, say: it only starts its search for used parameters there
+    UNSEEN = auto()
+
+
+def outputs_in(output: Any) -> list[tuple[torch.Tensor, Sight]]:
+    if isinstance(output, torch.Tensor):
+        return [(output, Sight.PLAIN)] if output.requires_grad else []
+    sights = {id(tensor): Sight.SEARCHED for tensor in _find_tensors(output)}
+    sights.update((id(leaf), Sight.PLAIN) for leaf in tree_leaves(output))
+    return [(tensor, sights.get(id(tensor), Sight.UNSEEN)) for tensor in tensors_in(output)]
 
 
 def tensors_in(output: Any) -> list[torch.Tensor]:
@@ -29,7 +48,7 @@ def tensors_in(output: Any) -> list[torch.Tensor]:
                 below += item
             elif not isinstance(item, torch.nn.Module | type | ModuleType):
                 below += getattr(item, "__dict__", {}).values()
-                below += [getattr(item, name, None) for name in getattr(item, "__slots__", ())]
+                below += [getattr(item, name, None) for name in getattr(type(item), "__slots__", ())]
         level = below
     return found
 

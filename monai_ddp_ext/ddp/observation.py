@@ -20,6 +20,8 @@ class Fact(IntEnum):
     HIDDEN = 1 << 7  # got one, but is not in the graph behind the outputs
     CHANGED = 1 << 8  # got more or fewer than in this rank's first pass
     UNEVEN = 1 << 9  # got one on some ranks only
+    DROPPED = 1 << 10  # lies behind an output that the first pass left out of the loss
+    STRANDED = 1 << 11  # the same, and that output is inside an object
 
 
 class Trait(IntEnum):
@@ -28,9 +30,10 @@ class Trait(IntEnum):
     LATE = 1 << 0  # averaged at the optimizer's step, as no backward pass had done it
     REPEATED = 1 << 1  # a further backward pass, with no forward pass since the last
     ACCUMULATES_FIRST = 1 << 2  # the very first backward pass ran under no_sync
-    OUTPUT_DROPPED = 1 << 3  # an output was left out of the loss
+    IDLE = 1 << 3  # a backward pass went through the output and reached no parameter
     OUTPUT_WRAPPED = 1 << 4  # the output is not made of tensors, lists, tuples and dicts
     SUSPECT = 1 << 5  # something happened that can let weights drift apart
+    STEPPED = 1 << 6  # an optimizer has taken a step since the last pass
 
 
 NEVER = (1 << 15) - 1
@@ -55,8 +58,13 @@ class Step:
     @classmethod
     def from_notes(cls, notes: np.ndarray) -> "Step":
         anywhere = np.bitwise_or.reduce(notes) & ((1 << _SHIFT) - 1)
-        uneven = (anywhere ^ np.bitwise_and.reduce(notes)) & Fact.USED != 0
-        return cls((anywhere | uneven * Fact.UNEVEN)[:-1], notes.max(axis=0)[:-1] >> _SHIFT, int(anywhere[-1]))
+        disputed = anywhere ^ np.bitwise_and.reduce(notes)
+        facts = anywhere[:-1] | (disputed[:-1] & Fact.USED != 0) * Fact.UNEVEN
+        traits = anywhere[-1] | (disputed[-1] & Trait.STEPPED != 0) * Trait.SUSPECT
+        return cls(facts, notes.max(axis=0)[:-1] >> _SHIFT, int(traits))
+
+    def any(self, fact: int) -> bool:
+        return bool(self.where(fact).any())
 
     def where(self, fact: int) -> np.ndarray:
         return self.facts & fact != 0

@@ -1,32 +1,31 @@
 """Watching one rank's real forward and backward passes. It runs no collective."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 from torch.autograd.graph import Node, get_gradient_edge
-from torch.utils._pytree import tree_leaves
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from monai_ddp_ext.ddp.backward import BackwardListener, current_task
-from monai_ddp_ext.ddp.graph import leaves_behind, tensors_in
+from monai_ddp_ext.ddp.backward import BackwardListener, current_task, remove_hooks
+from monai_ddp_ext.ddp.graph import Sight, leaves_behind, outputs_in
 from monai_ddp_ext.ddp.observation import Fact, Trait, write_note
 
 # Walking the graph is slow, and only explains. A graph that never repeats itself is walked this many times.
 _MOST_WALKS = 32
 
 
-@dataclass(eq=False)
-class _Forward:
-    synchronised: bool
-    outputs: int
-    wrapped: bool
+class _Root(NamedTuple):
+    """An output that a backward pass went through."""
+
+    forward: int
+    sight: Sight
+    node: Node
 
 
 class Observer(BackwardListener):
@@ -39,67 +38,60 @@ class Observer(BackwardListener):
         super().__init__()
         self.names, self.parameters = list(parameters), list(parameters.values())
         self.trainable = np.array([name in trainable for name in self.names], bool)
-        self.armed = False
-        self.traits = 0
+        self.traits = 0  # for the next note
+        self.first_counts: np.ndarray | None = None
+        self.accumulating = False  # the last forward pass ran under no_sync
+        self._awaiting = False  # a forward pass outside no_sync has had no synchronised backward pass yet
+        self._forwards = 0
         self._unaveraged = np.zeros(len(self.names), bool)
-        self._first_counts: np.ndarray | None = None
+        self._behind_outputs = self._behind_wrapped_outputs = np.zeros(len(self.names), bool)
         self._hidden: dict[tuple[bytes, bool], np.ndarray] = {}
         self._leaf_hooks: list[RemovableHandle] = []
         self._clear()
         with all_trainable(self.parameters), torch.enable_grad():
-            hooks = [
+            self.hooks = [
                 parameter.register_post_accumulate_grad_hook(weakly(self._on_gradient, index))
                 for index, parameter in enumerate(self.parameters)
             ]
             # While these live, all gradients are accumulated on one CUDA stream, where a bucket can read them.
             self.accumulators = [get_gradient_edge(parameter).node for parameter in self.parameters]
-        self.detach = weakref.finalize(self, remove_hooks, hooks)
+        self.detach = weakref.finalize(self, remove_hooks, self.hooks)
 
     def forwarded(self, output: Any, synchronised: bool) -> None:
         """Note a forward pass that recorded a graph."""
         self.forget_failed_pass()
-        self.armed = synchronised
+        self._forwards += 1
+        self._awaiting |= synchronised
+        self.accumulating = not synchronised
         remove_hooks(self._leaf_hooks)
         if not any(parameter.requires_grad for parameter in self.parameters):
             return
         with torch._C.DisableTorchFunctionSubclass():
-            tensors = tensors_in(output)
-            plain = {id(leaf) for leaf in tree_leaves(output)}
-            wrapped = not tensors or any(id(tensor) not in plain for tensor in tensors)
-            forward = _Forward(synchronised, len(tensors), wrapped)
-            for position, tensor in enumerate(tensors):
-                hook = tensor.register_hook(weakly(self._on_output, forward, position))
+            outputs = outputs_in(output)
+            for tensor, sight in outputs:
+                hook = tensor.register_hook(weakly(self._on_output, self._forwards, sight, synchronised))
                 if tensor.is_leaf:
                     self._leaf_hooks.append(hook)
+            if self.first_counts is None and len(outputs) > 1:
+                self._behind_outputs = self.behind(get_gradient_edge(tensor).node for tensor, _ in outputs)
+                self._behind_wrapped_outputs = self.behind(
+                    get_gradient_edge(tensor).node for tensor, sight in outputs if sight == Sight.SEARCHED
+                )
 
     def started(self) -> None:
-        self._unaveraged[self.arrivals] = True
-        self._clear()
-        self.synchronised = self.armed
+        self.synchronised = self._awaiting and not self.accumulating
 
-    def _clear(self) -> None:
-        self.synchronised = False
-        self.arrivals: list[int] = []
-        self.counts = [0] * len(self.names)
-        self.reached = False
-        self.roots: list[Node] = []
-        self._outputs: dict[_Forward, set[int]] = {}
-        self._nested = False
-
-    def _on_output(self, forward: _Forward, position: int, gradient: torch.Tensor | None) -> None:
+    def _on_output(self, forward: int, sight: Sight, synchronised: bool, _: torch.Tensor | None) -> None:
         self.enter()
-        self.synchronised |= forward.synchronised
+        self.synchronised |= synchronised
         # False under torch.autograd.grad, which fills no .grad and which ranks may call unequally often.
         self.reached |= torch.autograd._is_checkpoint_valid()
-        self.roots.append(torch._C._current_autograd_node())
-        used = self._outputs.setdefault(forward, set())
-        if gradient is not None:
-            used.add(position)
+        self.roots.append(_Root(forward, sight, torch._C._current_autograd_node()))
 
     def _on_gradient(self, index: int, _: torch.Tensor) -> None:
         if current_task() != self.task:
             self.enter()
-            self._nested |= bool(self.arrivals or self.roots)
+            self.nested |= bool(self.arrivals or self.roots)
         self.arrivals.append(index)
         self.counts[index] += 1
         if self.synchronised:
@@ -110,10 +102,19 @@ class Observer(BackwardListener):
 
     def pass_over(self) -> None:
         """End a pass that stays local."""
-        if self.arrivals and self._first_counts is None and self._outputs:
+        if self.arrivals and self.accumulating and self.first_counts is None:
             self.traits |= Trait.ACCUMULATES_FIRST
+        self.failed()
+
+    def failed(self) -> None:
         self._unaveraged[self.arrivals] = True
         self._clear()
+
+    def _clear(self) -> None:
+        self.synchronised = self.reached = self.nested = False
+        self.arrivals: list[int] = []
+        self.counts = [0] * len(self.names)
+        self.roots: list[_Root] = []
 
     def report(self, stale: list[int]) -> np.ndarray:
         """End a synchronised pass, and return this rank's note on it."""
@@ -122,54 +123,62 @@ class Observer(BackwardListener):
         gradients = [parameter.grad for parameter in self.parameters]
         held = np.array([gradient is not None for gradient in gradients])
         dense = np.array([gradient is not None and not gradient.is_sparse for gradient in gradients])
-        fresh = held if self.traits & Trait.LATE else held & (used | self._unaveraged)
-        if self._first_counts is None:
-            self._first_counts = counts
+        late = self.traits & Trait.LATE
+        fresh = held if late else held & (used | self._unaveraged)
         facts = (
             fresh * Fact.FRESH
             | dense * Fact.DENSE
             | used * Fact.USED
-            | (self.trainable & ~used) * Fact.MISSED
+            | self.missed(used) * Fact.MISSED
             | (~self.trainable & used) * Fact.UNFROZEN
             | (counts > 1) * Fact.TWICE
-            | self._find_hidden(used) * Fact.HIDDEN
-            | ((counts != self._first_counts) | (fresh & ~used)) * Fact.CHANGED
+            | self.hidden(used) * Fact.HIDDEN
         )
         facts[stale] |= Fact.STALE
-        traits = self.traits
-        if not self.armed and not traits & Trait.LATE:
-            traits |= Trait.REPEATED
-        if any(len(reached) < forward.outputs for forward, reached in self._outputs.items()):
-            traits |= Trait.OUTPUT_DROPPED
-        if not self._outputs or any(forward.wrapped for forward in self._outputs):
-            traits |= Trait.OUTPUT_WRAPPED
-        note = write_note(facts, self.arrivals, traits)
-        self.armed, self.traits = False, 0
+        if self.first_counts is not None:
+            facts |= ((counts != self.first_counts) | (fresh & ~used)) * Fact.CHANGED
+        elif self.arrivals:
+            self.first_counts = counts
+            facts |= (self._behind_outputs & ~used) * Fact.DROPPED
+            facts |= (self._behind_wrapped_outputs & ~used) * Fact.STRANDED
+            if all(root.sight != Sight.PLAIN for root in self.roots):
+                self.traits |= Trait.OUTPUT_WRAPPED
+        if not late:
+            self.traits |= (not self._awaiting) * Trait.REPEATED | (not self.arrivals) * Trait.IDLE
+        note = write_note(facts, self.arrivals, self.traits)
+        self._awaiting, self.traits = False, 0
         self._unaveraged[:] = False
         self._clear()
         return note
 
-    def _find_hidden(self, used: np.ndarray) -> np.ndarray:
-        key = used.tobytes(), self._nested
+    def missed(self, used: np.ndarray) -> np.ndarray:
+        return self.trainable & ~used
+
+    def hidden(self, used: np.ndarray) -> np.ndarray:
+        key = used.tobytes(), self.nested
         if key not in self._hidden and len(self._hidden) < _MOST_WALKS:
-            visible = leaves_behind(self.roots)
-            self._hidden[key] = used & np.array([id(parameter) not in visible for parameter in self.parameters])
+            self._hidden[key] = used & ~self.visible()
         return self._hidden.get(key, np.zeros_like(used))
+
+    def visible(self) -> np.ndarray:
+        """The parameters that torch's own search would find: it starts from the last forward pass's outputs."""
+        last = max((root.forward for root in self.roots), default=0)
+        return self.behind(root.node for root in self.roots if root.forward == last and root.sight != Sight.UNSEEN)
+
+    def behind(self, nodes: Iterable[Node]) -> np.ndarray:
+        leaves = leaves_behind(nodes)
+        return np.array([id(parameter) in leaves for parameter in self.parameters])
 
 
 def weakly(method: Callable[..., None], *bound: Any) -> Callable[..., None]:
     """`method` as a hook that does not keep its object alive."""
-    return partial(_call, weakref.ref(method.__self__), method.__func__, *bound)  # type: ignore[attr-defined]
+    owner, function = method.__self__, method.__func__  # type: ignore[attr-defined]
+    return unserializable_hook(partial(_call, weakref.ref(owner), function, *bound))
 
 
 def _call(reference: "weakref.ref[Any]", function: Callable[..., None], *args: Any) -> None:
     if (owner := reference()) is not None:
         function(owner, *args)
-
-
-def remove_hooks(hooks: list[RemovableHandle]) -> None:
-    while hooks:
-        hooks.pop().remove()
 
 
 @contextmanager

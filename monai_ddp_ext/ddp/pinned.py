@@ -1,18 +1,17 @@
 """A pinned mode: torch's own reducer does the work, and this stops it, by name, where it would fail or be wrong."""
 
-import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch.distributed as dist
+from torch.distributed.algorithms.join import JoinHook
 
 from monai_ddp_ext.ddp.agreement import Agreement, Record
-from monai_ddp_ext.ddp.channels import Channels
+from monai_ddp_ext.ddp.channels import Link
 from monai_ddp_ext.ddp.contents import Contents
-from monai_ddp_ext.ddp.graph import leaves_behind
-from monai_ddp_ext.ddp.observation import Step
-from monai_ddp_ext.ddp.policy import objections
+from monai_ddp_ext.ddp.observation import History, Step, Trait
+from monai_ddp_ext.ddp.observer import weakly
+from monai_ddp_ext.ddp.policy import decide, objections
 from monai_ddp_ext.errors import DDPExtError
 
 
@@ -25,10 +24,90 @@ class WrongMode(DDPExtError, RuntimeError):
 
 
 class Guard(Agreement):
-    def __init__(self, contents: Contents, record: Record, channels: Channels | None, reducer: Any) -> None:
-        super().__init__(contents, record, channels)
+    def __init__(self, contents: Contents, record: Record, link: Link, reducer: dist.Reducer | None) -> None:
+        super().__init__(contents, record, link)
+        self.paused = False  # inside join(), where ranks that have finished swap no notes
+        self._reducer = reducer
+        self._mode = str(record.pinned)
+        self._visible = np.zeros(len(self.names), bool)
+        self._walked_roots = -1
+        self._hidden_now = np.zeros(len(self.names), bool)
+        self._visited = np.zeros(len(self.names), bool)
+        if self._mode == "default":
+            self.hooks += [
+                node.register_prehook(weakly(self._on_visit, index)) for index, node in enumerate(self.accumulators)
+            ]
+
+    def check_accumulation(self) -> None:
+        """Call before a forward pass under no_sync: as the first one, it crashes static_graph inside torch."""
+        if self._mode == "static_graph" and self.first_counts is None and not self.paused:
+            self._refuse(History(traits=Trait.ACCUMULATES_FIRST), "find_unused")
+
+    def pause_for(self, hook: JoinHook) -> JoinHook:
+        """Stand aside until the join that `hook` serves is over."""
+        self.paused = True
+        return _Resuming(hook, self)
+
+    def started(self) -> None:
+        super().started()
+        self._walked_roots = -1
+
+    def _on_visit(self, index: int, _: Any) -> None:
+        self._visited[index] = True
+
+    def arrived(self, index: int) -> None:
+        """Runs just before torch's own hook. Where that would raise, take it off: the pass then ends, on all ranks."""
+        if self._reducer and not self.paused and self._trips_torch(index):
+            self._reducer._remove_autograd_hooks()
+
+    def _trips_torch(self, index: int) -> bool:
+        if self._mode == "static_graph":
+            return self.first_counts is not None and self.counts[index] > self.first_counts[index]
+        if self._mode == "find_unused" and (self.nested or not self._visible[index]):
+            if self._walked_roots != len(self.roots):
+                self._walked_roots = len(self.roots)
+                self._visible = self.visible() if self.nested else self._visible | self.visible()
+            self._hidden_now[index] = not self._visible[index]
+        return self.counts[index] > 1 or bool(self._hidden_now[index])
+
+    def missed(self, used: np.ndarray) -> np.ndarray:
+        # torch is content with a parameter that autograd visits but gives no gradient.
+        return super().missed(used | self._visited)
+
+    def hidden(self, used: np.ndarray) -> np.ndarray:
+        return self._hidden_now if self._mode == "find_unused" else super().hidden(used)
+
+    def ended(self) -> bool:
+        if self.paused and self.synchronised:
+            self.report([])
+        due = super().ended()
+        self._visited[:] = False
+        return due
 
     def complete(self, step: Step) -> None:
-        assert self.record.pinned
-        if found := objections(self.record.history, self.record.pinned, limit=30):
-            raise WrongMode(str(found))
+        history = self.record.history
+        if self.record.decision and objections(history, self._mode):
+            self._refuse(history, decide(history).mode)
+        if self.link.size > 1:
+            self.share_buffers(self.link.parent)
+
+    def _refuse(self, history: History, needed: str | None) -> None:
+        reasons = "; ".join(objections(history, self._mode, limit=30))
+        remedy = f'Use mode "{needed}", or "auto"' if needed else 'None of torch\'s modes can. Use mode "auto"'
+        raise WrongMode(
+            f'The pinned DDP mode "{self._mode}" cannot train {self.record.network}: {reasons}. '
+            f"{remedy}, which is right for any graph.",
+            needed,
+        )
+
+
+class _Resuming(JoinHook):
+    def __init__(self, hook: JoinHook, guard: Guard) -> None:
+        self._hook, self._guard = hook, guard
+
+    def main_hook(self) -> None:
+        self._hook.main_hook()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        self._hook.post_hook(is_last_joiner)
+        self._guard.paused = False

@@ -43,6 +43,13 @@ def module_device(
     return device
 
 
+def current_gpu() -> int | None:
+    """This process's GPU, or None if the machine has none. It makes no CUDA context."""
+    if not torch.cuda.is_available():
+        return None
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+
 def _parse(entry: Any, device: torch.device) -> torch.device:
     try:
         if isinstance(entry, int):

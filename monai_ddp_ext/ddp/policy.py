@@ -13,13 +13,15 @@ _FACTS = (
     (Fact.CHANGED, ("static_graph",), "changed in use from one step to another"),
     (Fact.TWICE, ("default", "find_unused"), "got several gradients in one backward pass (re-entrant checkpointing)"),
     (Fact.MISSED, ("default",), "got no gradient in a step"),
-    (Fact.HIDDEN, ("find_unused",), "got a gradient inside re-entrant checkpointing or outside the forward pass"),
+    (Fact.HIDDEN, ("find_unused",), "got a gradient where torch's search misses it, as in re-entrant checkpointing"),
+    (Fact.DROPPED, ("static_graph",), "fed only an output that the loss leaves out"),
+    (Fact.STRANDED, ("find_unused",), "fed only an output that the loss leaves out, inside an object"),
 )
 _TRAITS = (
     (Trait.LATE, MODES, "a worker's gradients did not all come from a backward pass through the network's output"),
+    (Trait.IDLE, MODES, "a worker's backward pass reached no parameter at all"),
     (Trait.REPEATED, MODES, "one forward pass is followed by several backward passes"),
     (Trait.ACCUMULATES_FIRST, ("static_graph",), "the first backward pass ran under no_sync"),
-    (Trait.OUTPUT_DROPPED, ("static_graph",), "an output is left out of the loss"),
     (Trait.OUTPUT_WRAPPED, ("static_graph",), "the output is an object that torch does not look inside"),
 )
 

@@ -15,7 +15,7 @@ import numpy as np
 from torch import nn
 
 from monai_ddp_ext.ddp.buckets import Bucket, Transfer, average_sparse, partition
-from monai_ddp_ext.ddp.channels import Channels
+from monai_ddp_ext.ddp.channels import Link
 from monai_ddp_ext.ddp.observation import Fact, Step
 
 _MOST_PATIENCE = 64
@@ -30,8 +30,8 @@ class _Group:
 
 
 class Reducer:
-    def __init__(self, parameters: Sequence[nn.Parameter], channels: Channels, cap: int | None) -> None:
-        self._parameters, self._channels = parameters, channels
+    def __init__(self, parameters: Sequence[nn.Parameter], link: Link, cap: int | None) -> None:
+        self._parameters, self._link = parameters, link
         self._groups = [_Group(np.array(members)) for members in reversed(partition(parameters, cap))]
         self._plan: list[Bucket] = []
         self._position = [-1] * len(parameters)
@@ -61,8 +61,8 @@ class Reducer:
         for position in range(len(self._sent), len(self._plan)):
             if not everything and self._missing[position]:
                 break
-            self._channels.mid_step = True
-            self._sent.append(Transfer(self._plan[position], self._channels))
+            self._link.channels.mid_step = True
+            self._sent.append(Transfer(self._plan[position], self._link))
 
     def flush(self) -> list[int]:
         """Send the rest of the plan. Return the parameters whose bucket left too early."""
@@ -77,7 +77,7 @@ class Reducer:
             transfers = self._mend(step, transfers)
         while transfers:
             transfers.pop(0).deliver()
-        self._channels.mid_step = False
+        self._link.channels.mid_step = False
 
     def _mend(self, step: Step, sent: list[Transfer]) -> list[Transfer]:
         fresh, dense, stale = (step.where(fact) for fact in (Fact.FRESH, Fact.DENSE, Fact.STALE))
@@ -91,10 +91,10 @@ class Reducer:
                 good[transfer.bucket] = transfer
             else:
                 transfer.wait()
-        transfers = [good.get(bucket) or Transfer(bucket, self._channels) for bucket in needed]
+        transfers = [good.get(bucket) or Transfer(bucket, self._link) for bucket in needed]
         sparse = np.flatnonzero(fresh & ~dense)
         for index in sparse:
-            average_sparse(self._parameters[index], self._channels)
+            average_sparse(self._parameters[index], self._link)
         if needed or len(sparse):
             self._replan(step)
         self._steady = step if needed and len(self._plan) == len(needed) and not (stale.any() or len(sparse)) else None

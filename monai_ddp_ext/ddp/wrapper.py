@@ -1,23 +1,25 @@
 """`AutoDDP`, the DistributedDataParallel that users see."""
 
 import inspect
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import JoinHook
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
 
-from monai_ddp_ext.ddp.agreement import Agreement, Record
+from monai_ddp_ext.ddp.agreement import Record
 from monai_ddp_ext.ddp.auto import Averager
 from monai_ddp_ext.ddp.buckets import MIB
-from monai_ddp_ext.ddp.channels import lease
+from monai_ddp_ext.ddp.channels import Link
 from monai_ddp_ext.ddp.contents import Contents, trained_parameters
 from monai_ddp_ext.ddp.observation import Trait
 from monai_ddp_ext.ddp.observer import all_trainable
 from monai_ddp_ext.ddp.pinned import Guard
-from monai_ddp_ext.ddp.placement import module_device
+from monai_ddp_ext.ddp.placement import current_gpu, module_device
 from monai_ddp_ext.ddp.policy import Decision
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.options import parse_options
@@ -56,59 +58,71 @@ class AutoDDP(DistributedDataParallel):
             )
         parameters = trained_parameters(module, getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         trainable = frozenset(name for name, parameter in parameters.items() if parameter.requires_grad)
-        _place(parameters, settings, mode)
+        self._record = Record(type(module).__name__, None if mode == "auto" else mode, trainable)
+        self._place(parameters, settings)
+        for name in _NEED_TORCHS_REDUCER:
+            if settings.get(name) is not None:
+                self._require_pinned(name)
+        if any(hasattr(parameter, "_in_backward_optimizers") for parameter in parameters.values()):
+            self._require_pinned("an optimizer that runs inside backward")
+
         settings.update(find_unused_parameters=mode == "find_unused", static_graph=mode == "static_graph")
-        self.__dict__["_mode"] = mode
-        if mode == "auto":
-            _check_support(parameters, settings)
-        ready = [parameter for parameter in parameters.values() if not nn.parameter.is_lazy(parameter)]
-        with all_trainable(ready if mode == "auto" else []):
+        built = [each for each in parameters.values() if not isinstance(each, nn.UninitializedParameter)]
+        with all_trainable([] if self._record.pinned else built):
             super().__init__(**settings)
-        if mode == "auto" and getattr(self, "_use_python_reducer", False):
-            _refuse('torch.compile\'s optimize_ddp="python_reducer"')
+        if getattr(self, "_use_python_reducer", False):
+            self._require_pinned('torch.compile\'s optimize_ddp="python_reducer"')
         megabytes = max(settings.get("bucket_cap_mb_list") or [0]) or settings.get("bucket_cap_mb")
         self._bucket_cap = None if megabytes is None else int(megabytes * MIB)
-        pinned = None if mode == "auto" else mode
-        self._record = Record(type(module).__name__, pinned, trainable, logs=dist.get_rank(self.process_group) == 0)
-        self._agreement: Agreement | None = None
-        self._watch()
+        self._watch(Link(self.process_group, self.device, carries_data=not self._record.pinned))
+        self._watcher.link.connect()
 
     @property
     def decision(self) -> Decision | None:
         """The torch mode that the steps so far need (`mode`, `reason`, `unused`); None before the first backward."""
         return self._record.decision
 
-    def _watch(self) -> Agreement:
+    def _place(self, parameters: dict[str, nn.Parameter], settings: dict[str, Any]) -> None:
+        """Check where the network is, and set `device_ids` and `output_device` to match."""
+        devices = {name: parameter.device for name, parameter in parameters.items()}
+        distinct = set(devices.values())
+        if self._record.pinned and len(distinct) > 1 and len({device.type for device in distinct}) == 1:
+            return
+        backend = str(dist.get_backend(settings.get("process_group")))
+        device = module_device(devices, settings.get("device_ids"), backend=backend, current_gpu=current_gpu())
+        if device.type == "cpu":
+            settings.update(device_ids=None, output_device=None)
+        else:
+            settings["device_ids"] = [device]
+
+    def _watch(self, link: Link) -> None:
         """Start watching the parameters that the network has now."""
-        if self._agreement:
-            self._agreement.detach()
-            channels = self._agreement.channels
-        elif dist.get_world_size(self.process_group) > 1:
-            channels = lease(self, self.process_group, self.device, with_data=self._mode == "auto")
-        else:
-            channels = None
         contents = Contents(self.module, self.parameters_to_ignore)
-        if self._mode == "auto":
-            self._agreement = Averager(contents, self._record, channels, self._bucket_cap)
+        self._watcher: Guard | Averager
+        if self._record.pinned:
+            self._watcher = Guard(contents, self._record, link, getattr(self, "reducer", None))
         else:
-            self._agreement = Guard(contents, self._record, channels, self.reducer)
-        return self._agreement
+            self._watcher = Averager(contents, self._record, link, self._bucket_cap)
 
     def _ddp_init_helper(self, *args: Any, **kwargs: Any) -> None:
-        if self._mode == "auto":
+        if self._record.pinned:
+            super()._ddp_init_helper(*args, **kwargs)
+        else:
             self.logger = self.reducer = None  # type: ignore[assignment]
             self._passing_sync_batchnorm_handle(self.module)
-        else:
-            super()._ddp_init_helper(*args, **kwargs)
 
     @torch._disable_dynamo
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
-            if self._agreement is None:
-                self._watch()
-            elif self._agreement.contents.outdated():
-                self._watch().traits |= Trait.SUSPECT
-            if self._mode != "auto":
+        records = torch.is_grad_enabled()
+        if records and self._watcher.contents.outdated():
+            self._watcher.detach()
+            self._watch(self._watcher.link)
+            self._watcher.traits |= Trait.SUSPECT
+        if isinstance(self._watcher, Guard):
+            if records and not self.require_backward_grad_sync:
+                self._watcher.check_accumulation()
+            # torch may rebuild its buckets here, which is a collective that an evaluation must not start.
+            if self.module.training or not records or self._watcher.paused or self.mixed_precision:
                 return super()._pre_forward(*inputs, **kwargs)
         if self.device_ids and (inputs or kwargs):
             moved, named = _to_kwargs(inputs, kwargs, self.device, self.use_side_stream_for_tensor_copies)
@@ -117,51 +131,63 @@ class AutoDDP(DistributedDataParallel):
 
     @torch._disable_dynamo
     def _post_forward(self, output: Any) -> Any:
-        if torch.is_grad_enabled() and self._agreement:
-            self._agreement.shares_buffers = self.broadcast_buffers
-            self._agreement.forwarded(output, self.require_backward_grad_sync)
-            if self._mode != "auto":
-                return super()._post_forward(output)
+        if self._record.pinned:
+            output = super()._post_forward(output)
+        if torch.is_grad_enabled():
+            self._watcher.shares_buffers = self.broadcast_buffers and not hasattr(self, "buffer_hook")
+            self._watcher.forwarded(output, self.require_backward_grad_sync)
         return output
 
+    def will_sync_module_buffers(self) -> bool:
+        """Whether torch sends buffers in a forward pass. Normally we do, when a backward pass ends."""
+        torchs = isinstance(self._watcher, Guard) and (self._watcher.paused or hasattr(self, "buffer_hook"))
+        return torchs and super().will_sync_module_buffers()
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_agreement": None}
+        state = super().__getstate__()
+        del state["_watcher"]
+        return state
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # One rank alone may make a copy, so the copy meets the others only in its first backward pass.
+        self._watch(Link(self.process_group, self.device, carries_data=not self._record.pinned))
 
-def _place(parameters: dict[str, nn.Parameter], settings: dict[str, Any], mode: str) -> None:
-    """Check where the network is, and set `device_ids` and `output_device` to match."""
-    devices = {name: parameter.device for name, parameter in parameters.items()}
-    distinct = set(devices.values())
-    if mode != "auto" and len(distinct) > 1 and len({device.type for device in distinct}) == 1:
-        return
-    device = module_device(
-        devices,
-        settings.get("device_ids"),
-        backend=str(dist.get_backend(settings.get("process_group"))),
-        current_gpu=_current_gpu(),
-    )
-    if device.type == "cpu":
-        settings.update(device_ids=None, output_device=None)
-    else:
-        settings["device_ids"] = [device]
+    def join(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_pinned("join() for uneven inputs")
+        return super().join(*args, **kwargs)
 
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        self._require_pinned("join() for uneven inputs")
+        assert isinstance(self._watcher, Guard)
+        return self._watcher.pause_for(super().join_hook(**kwargs))
 
-def _current_gpu() -> int | None:
-    if not torch.cuda.is_available():
-        return None
-    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        self._require_pinned("communication hooks (register_comm_hook)")
+        super().register_comm_hook(state, hook)
+        if hook.__name__ == "post_localSGD_hook":  # lets weights drift on purpose
+            self._watcher.drift = None
 
+    def _register_builtin_comm_hook(self, *args: Any, **kwargs: Any) -> None:
+        self._require_pinned("communication hooks (_register_builtin_comm_hook)")
+        super()._register_builtin_comm_hook(*args, **kwargs)
 
-def _check_support(parameters: dict[str, nn.Parameter], settings: dict[str, Any]) -> None:
-    for name in _NEED_TORCHS_REDUCER:
-        if settings.get(name) is not None:
-            _refuse(name)
-    if any(hasattr(parameter, "_in_backward_optimizers") for parameter in parameters.values()):
-        _refuse("an optimizer that runs inside backward")
+    def _register_buffer_comm_hook(self, *args: Any, **kwargs: Any) -> None:
+        self._require_pinned("communication hooks (_register_buffer_comm_hook)")
+        super()._register_buffer_comm_hook(*args, **kwargs)
 
+    def _set_static_graph(self) -> None:
+        """Older scripts' way to pass `static_graph`, and so only a hint."""
+        if self._record.pinned == "static_graph" and not self.static_graph:
+            super()._set_static_graph()
 
-def _refuse(feature: str) -> NoReturn:
-    raise UsageError(
-        f'AutoDDP\'s mode "auto" does not support {feature}, which needs torch\'s own reducer. Pin a mode: '
-        'mode="default", "find_unused" or "static_graph". `monai-ddp inspect` says which one the network needs.'
-    )
+    def _get_ddp_logging_data(self) -> Any:
+        """Figures of torch's reducer, which Lightning asks for at the end of a run."""
+        return super()._get_ddp_logging_data() if self._record.pinned else {}
+
+    def _require_pinned(self, feature: str) -> None:
+        if not self._record.pinned:
+            raise UsageError(
+                f"AutoDDP's mode \"auto\" does not support {feature}, which only torch's own reducer does. Pin a mode: "
+                'mode="default", "find_unused" or "static_graph". `monai-ddp inspect` says which one a network needs.'
+            )

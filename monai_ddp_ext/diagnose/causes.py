@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
-from monai_ddp_ext.diagnose.log_errors import Error, ErrorReader
+from monai_ddp_ext.diagnose.log_errors import MAX_MESSAGE, ErrorReader, Weight
 from monai_ddp_ext.diagnose.log_lines import lines_of
 from monai_ddp_ext.diagnose.log_signs import ECHO, Sign, sign_of
 
@@ -37,6 +37,12 @@ _CAUSES = (
         "graph_changed",
         "the network took another path than before, which static_graph forbids",
         f"{_USE_AUTO} With torch's own DDP, replace static_graph=True with find_unused_parameters=True.",
+    ),
+    Cause("wrong_mode", "the pinned DDP mode cannot give this network's gradients", _USE_AUTO),
+    Cause(
+        "weights_diverged",
+        "the workers' weights drifted apart",
+        "Every worker must run as many backward passes, use the same optimizer settings, and load or edit weights alike.",
     ),
     Cause(
         "wrong_device",
@@ -186,10 +192,10 @@ def cause_of(sign: Sign | None) -> Cause | None:
 
 def _signs(text: str) -> list[Sign | None]:
     """The signs of the errors in `text`, those of a known cause first."""
-    reader = ErrorReader()
-    for line in lines_of(text):
+    reader, lines = ErrorReader(), list(lines_of(text))
+    for line in lines:
         reader.read(line)
-    errors: list[Error] = sorted(reader.errors, key=lambda error: not error.specific)
-    if errors or "Traceback (most" in text:
-        return [error.sign for error in errors]
-    return [sign_of(" ".join(text[:4000].split()))]
+    errors = [error for error in reader.errors if error.weight > Weight.HANDLED]
+    if not reader.errors and len(lines) == 1 and not lines[0].level and "Warning" not in text:
+        return [sign_of(text[:MAX_MESSAGE].strip())]  # a message alone
+    return [error.sign for error in sorted(errors, key=lambda error: not error.specific)]

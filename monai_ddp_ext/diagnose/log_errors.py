@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from monai_ddp_ext.diagnose.log_lines import Line
+from monai_ddp_ext.diagnose.log_lines import Line, Place
 from monai_ddp_ext.diagnose.log_signs import (
     ECHO,
     INTERRUPTED,
@@ -19,6 +19,7 @@ from monai_ddp_ext.diagnose.log_signs import (
 
 MAX_MESSAGE = 2000
 MAX_ERRORS = 400
+MAX_STRAYS = 60
 
 
 class Weight(IntEnum):
@@ -34,7 +35,7 @@ class Weight(IntEnum):
 @dataclass(eq=False)
 class Error:
     message: str
-    line: int
+    place: Place
     rank: int | None
     weight: Weight
     sign: Sign | None
@@ -58,6 +59,7 @@ class _Stream:
 
     traceback: Weight | None = None  # set while inside one
     frames: deque[str] = field(default_factory=lambda: deque(maxlen=10))
+    strays: int = 0  # lines since the last frame
     quoting: bool = False  # the next line may be a frame's source
     announced: Weight | None = None  # what the line before says about a traceback that follows
     link: str | None = None  # how the next error is chained to the last
@@ -67,7 +69,7 @@ class _Stream:
 
 _HEADER = re.compile(r"(?:([\w.]+) +)?(?:Original |Exception Group )?Traceback \(most recent call last\):?")
 _FRAME = re.compile(r'File "?[^"]{1,400}?"?, line \d+(?:, in [\w<>.]+)?|(?:File )?\S{1,400}\.py(?::\d+,?)? in [\w<>.]+')
-_OUTERMOST = re.compile(r"in (<module>|_run_module_as_main|_bootstrap(_inner)?|_wrap)\b")
+_OUTERMOST = re.compile(r"in (<module>|_run_module_as_main|_bootstrap(_inner)?|_wrap)$")
 _LINK = re.compile(r"The above exception was the (direct) cause|(During) handling of the above exception")
 _IGNORED = re.compile(r"Exception ignored (in|on|while)|Logging error ---|Error in atexit\.")
 _SPAWNED = re.compile(r"Process (\d+) terminated with the following error")
@@ -78,12 +80,13 @@ _TYPE = re.compile(r"(?:[A-Za-z_]\w*\.)*(?:_?[A-Z]\w*)?$")
 _OTHER_TYPE = re.compile(
     r"(?:(?:\w+\.)+(?:[A-Z]\w+|timeout|\w*error)|[A-Z][a-z]+[A-Z]\w+): |(?:StopIteration|_?queue\.Empty)$"
 )
-_CODE = re.compile(r"""(?:\b(?:except|raise|import|class)\b[\w\s.,(]*|#.*|["'=(]\s*|\u2502.*)$""")
+_ONLY_TYPES = re.compile(r"[\w.]*(?:Error|Exception)(?:[: ]+[\w.]*Error)*[: ]*(?:\w+\(.*)?")
+_CODE = re.compile(r"""(?:\b(?:except|raise|import|class)\b[\w\s.,(]*|(?<!\S)# .*|["'=(]\s*|\u2502.*)$""")
 _LISTING = re.compile(r"(?:^|\s)\d+ {3,}$|-> *\d+ +$")
 _WARNING = re.compile(r"Warning: |\bWARN(ING)?\b|\bwarnings?\b[.:]|^warning\b", re.IGNORECASE)
 _HEDGE = re.compile(
-    r"""\b(if|when|avoids?|prevents?|may|might|could|can|case|tip|hint|note|no|not|without|fix\w*|see|check\w*|for)\b"""
-    r"""|["'{#]|\w=|--\w|\w\(""",
+    r"""\b(if|when|avoids?|prevents?|may|might|could|can|case|tip|hint|note|no|not|without|fix\w*|except|raise|assert|see|check\w*|for)\b"""
+    r"""|["'{#]|\w=|_\w+: $|--\w|\w\(""",
     re.IGNORECASE,
 )
 RECOVERY = re.compile(
@@ -129,17 +132,19 @@ class ErrorReader:
             announced = Weight.LOGGED if stream.announced is None else stream.announced
             stream.traceback, stream.announced, stream.more = Weight.FATAL if hooked else announced, None, 0
             stream.frames.clear()
+            stream.strays = 0
             return not (rest := body.partition("last)")[2].strip(": ")) or self._rest(line, stream, rest)
         if frame := _FRAME.match(body):
             if stream.traceback is None:
+                stream.frames.clear()
                 stream.traceback = Weight.LOGGED
             if _OUTERMOST.search(frame[0]) and not stream.frames:
                 stream.traceback = max(stream.traceback, Weight.UNCAUGHT)
             stream.frames.append(frame[0])
-            stream.quoting, stream.more = True, 0
+            stream.quoting, stream.more, stream.strays = True, 0, 0
             return not (rest := body[frame.end() :].strip()) or self._rest(line, stream, rest)
         if link := _LINK.search(body):
-            self._error(Line(line.number, body[: link.start()].rstrip(), line.prefix, line.rank), stream)
+            self._error(Line(line.place, body[: link.start()].rstrip(), line.prefix, line.rank), stream)
             stream.link, stream.more = link[1] or link[2], 0
         elif spawned := _SPAWNED.search(body):
             self.rank, stream.announced, stream.more = int(spawned[1]), Weight.FATAL, 0
@@ -150,7 +155,7 @@ class ErrorReader:
         return True
 
     def _rest(self, line: Line, stream: _Stream, rest: str) -> bool:
-        self.read(Line(line.number, rest, "", line.rank))
+        self.read(Line(line.place, rest, "", line.rank))
         return True
 
     def _error(self, line: Line, stream: _Stream) -> bool:
@@ -190,6 +195,9 @@ class ErrorReader:
             return line.prefix.endswith("  ") or "(" in body
         if stream.traceback is not None and (_LISTING.search(line.prefix) or body[0] in "^~\u2502"):
             return True
+        stream.strays += 1
+        if stream.strays > MAX_STRAYS:  # The traceback lost its end.
+            stream.traceback = None
         if stream.more and stream.last and (not level or line.prefix.rstrip().endswith(" -")):
             stream.more -= 1
             if self._continue(stream.last, body):
@@ -203,7 +211,7 @@ class ErrorReader:
     def _continue(self, error: Error, body: str) -> bool:
         """A message goes on if it is empty so far, is NCCL's (the reason comes last) or was wrapped by a terminal."""
         so_far = error.message
-        empty = " " not in so_far
+        empty = _ONLY_TYPES.fullmatch(so_far[:200])
         wrapped = len(so_far) > 50 and not error.specific and so_far[-1] not in ".!"
         if len(so_far) > MAX_MESSAGE or _WARNING.search(body):
             return False
@@ -211,12 +219,12 @@ class ErrorReader:
             return False
         for joined in (f"{so_far} {body[:MAX_MESSAGE]}", so_far + body[:MAX_MESSAGE]):
             sign = sign_of(joined)
-            if sign and sign != error.sign and sign.cause not in (WRAPPER, LAUNCHER):
+            if sign and sign != error.sign and sign.where is None and sign.cause not in (WRAPPER, LAUNCHER):
                 if wrapped and "nccl" not in so_far.lower() and sign_of(body[:MAX_MESSAGE]):
                     return False
                 error.message, error.sign = joined, sign
                 return True
-        if so_far.endswith(":") and error.cause != LAUNCHER:
+        if (so_far.endswith(":") and error.cause != LAUNCHER) or body.startswith(("nccl", "Last error")):
             error.message = f"{so_far} {body[:MAX_MESSAGE]}"
         return False
 
@@ -247,7 +255,7 @@ class ErrorReader:
         rank = self.rank if line.rank is None else line.rank
         if rank is None and (own := re.search(r"\[(?:PG [^\]]*)?Rank (\d+)\]", message)):
             rank = int(own[1])
-        error = Error(message, line.number, rank, weight, sign_of(message, frames), self.progress, untyped)
+        error = Error(message, line.place, rank, weight, sign_of(message, frames), self.progress, untyped)
         if not untyped:
             self._absorb_notices(error)
         inner, link, stream.link = stream.last, stream.link, None
@@ -272,13 +280,15 @@ class ErrorReader:
 def _start_of_error(line: Line, inside: bool) -> int | None:
     """Where `SomeError: message` starts in the line. Source code and docstrings that name an error do not count."""
     body = line.body
+    if body.startswith("nccl") or (inside and _LISTING.search(line.prefix)):
+        return None  # NCCL's codes, such as ncclSystemError, continue a message.
     if inside and _OTHER_TYPE.match(body) and "Warning: " not in body:
         return 0
     for count, end in enumerate(_TYPE_END.finditer(body)):
         window = max(0, end.start() - 100)
         start = _TYPE.search(body, window, end.start()).start()  # type: ignore[union-attr]
         name, before = body[start : end.end()], body[max(0, start - 200) : start]
-        if count > 20 or (inside and _LISTING.search(line.prefix)):
+        if count > 20:
             break
         if _CODE.search(before) or name == "Interrupt" or (name == "Error" and not inside):
             continue
@@ -292,6 +302,6 @@ def _merge(inner: Error, outer: Error, link: str) -> Error:
     expected = link == "During" and inner.cause == "exception" and outer.cause not in NOT_CAUSES
     vague = inner.cause in (WRAPPER, LAUNCHER) and outer.cause != LAUNCHER
     if expected or vague or (outer.specific and not inner.specific and (inner.cause != ECHO or link == "direct")):
-        inner.message, inner.sign, inner.line = outer.message, outer.sign, outer.line
+        inner.message, inner.sign, inner.place = outer.message, outer.sign, outer.place
     inner.weight, inner.progress = max(inner.weight, outer.weight), outer.progress
     return inner

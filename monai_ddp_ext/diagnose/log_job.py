@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from monai_ddp_ext.diagnose.log_errors import RECOVERY, ErrorReader, Weight
 from monai_ddp_ext.diagnose.log_exits import ExitReader
-from monai_ddp_ext.diagnose.log_lines import Line
+from monai_ddp_ext.diagnose.log_lines import Line, Place
 from monai_ddp_ext.diagnose.log_signs import INTERRUPTED
 
 _STEP = re.compile(r"(?<!job )\b(?:epoch|iter(?:ation)?|step)\b\W{0,3}\d|^\d+/\d+, train_loss")
@@ -28,7 +28,7 @@ _SKIPPED_RUN = "`dataloader` is empty or the specified `epoch_length` is 0"
 @dataclass
 class Mark:
     text: str
-    line: int
+    place: Place
     rank: int | None
     progress: float
 
@@ -53,13 +53,13 @@ class JobLog:
         """The job said that it finished, and had got over whatever went wrong before."""
         errors = [error for error in self.reader.errors if error.weight > Weight.HANDLED]
         if self.endings.succeeded and not self.endings.exits and all(e.weight < Weight.FATAL for e in errors):
-            return all(error.line <= self.endings.succeeded for error in errors if error.cause != INTERRUPTED)
+            return all(error.place < self.endings.succeeded for error in errors if error.cause != INTERRUPTED)
         if self.finish is None:
             return False
         # MONAI Label and many job scripts print "finished" after a crash too, so training must have gone on.
         deadly = [*self.endings.exits, *(error for error in errors if error.weight >= Weight.UNCAUGHT)]
         deadly += filter(None, [self.endings.stopped])
-        return all(error.line <= self.finish.line for error in errors) and all(
+        return all(error.place < self.finish.place for error in errors) and all(
             self.finish.progress - event.progress >= 1 for event in deadly
         )
 
@@ -77,7 +77,7 @@ class JobLog:
 
     def _routine(self, line: Line) -> None:
         words = line.body.lower()
-        mark = Mark(line.body[-300:], line.number, line.rank, self.progress)
+        mark = Mark(line.body[-300:], line.place, line.rank, self.progress)
         stepped = _STEP.search(words)
         if "%|" in words:
             self.reader.progress += 0.25  # A progress bar draws itself once more as its process dies.
@@ -86,7 +86,7 @@ class JobLog:
         if "loss" in words and (loss := _LOSS.search(words)):
             self.nan = (self.nan or mark) if loss[1] and not RECOVERY.search(words) else None
             if stepped:
-                self.finish = None
+                self.finish = self.endings.succeeded = None
         elif "contains nan or inf. stop training" in words:
             self.nan = self.nan or mark
         if ("finish" in words or "complet" in words or "done" in words) and _FINISH.search(words):

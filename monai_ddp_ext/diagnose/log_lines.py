@@ -5,7 +5,8 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TextIO
+from itertools import count
+from typing import NamedTuple, TextIO
 
 BLOCK = 2**15
 
@@ -13,7 +14,7 @@ BLOCK = 2**15
 _ALARMS = (
     *("Error", "ERROR", "xception", "Traceback", "signal", "illed", "CANCELLED", "ut of memory", "Interrupt"),
     *("timeout", "core dumped", "NCCL WARN", "slurmstepd", "srun: ", "Return code", "Train request", "is empty"),
-    *("Training failed", "Training stopped", "Training finished", "estarting"),
+    *("Training failed", "was stopped", "estart"),
 )
 
 _COLOUR = re.compile(
@@ -22,16 +23,20 @@ _COLOUR = re.compile(
 _PLAIN = str.maketrans({"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\xa0": " ", "\ufeff": None})
 
 # A Windows path holds `\n` too, so it takes more than one to make a line an escaped log.
-_ESCAPED = re.compile(r"\\n(?:\\r)?(?:\s|\\|\[|Traceback|[\w.]*(?:Error|Exception)\b)|^\s*\{\"log\":")
+_ESCAPED = re.compile(r"\\n(?:\\r)?(?:[\s\\\[\"']|Traceback|[\w.]*(?:Error|Exception)\b)|^\s*\{\"log\":")
 _ESCAPE = re.compile(r"\\\\|\\+[nrt\"']")
 _MEANING = {"n": "\n", "r": "\n", "t": "\t", '"': '"', "'": "'", "\\": "\\"}
 _LIST_OF_LINES = re.compile(r"""["']details["']: ?(?:deque\()?\[|^\s*\[["'].*(?:Traceback|Error|File )""")
 _BETWEEN_ITEMS = re.compile(
     r"""["']details["']: ?(?:deque\()?\[["']?|(?<!\\)["'], ?["'](?!\w+["']:)|["']\](?=[,}]|$)"""
 )
-_ONE_ITEM = re.compile(r'\s*(?:"(?:evidence|message|log|text)": )?"((?:[^"\\]|\\.)*)",?\s*')
-_JSON_RECORD = re.compile(r'^\s*\{.{0,300}?"(?:log|message|msg)": ?"|\n"(?:, ?"\w+": ?"[^"]*")*\}\s*$')
-_GLUED = re.compile(r'(?=Traceback \(most recent call last\)|File "[^"]{1,300}", line \d|\[rank\d+\]:)')
+_ONE_ITEM = re.compile(r'\s*(?:"(?:message|log|text)": )?"((?:[^"\\]|\\.)*)",?\s*')
+_PACKING = re.compile(
+    r"""^\s*\{.{0,300}?"(?:log|message|msg|output|stderr)": ?"|\bb["']|(?<=\n)"(?:, ?"\w+": ?"[^"]*")*\}\s*$"""
+)
+_GLUED = re.compile(
+    r'(?=(?<!\s\s)(?<!Error )Traceback \(most recent call last\)|File "[^"]{1,300}", line \d|\[rank\d+\]:)'
+)
 
 _PREFIX = re.compile(
     r"""(?:\s*(?:
@@ -51,9 +56,16 @@ _LEVEL = re.compile(
 )
 
 
+class Place(NamedTuple):
+    """Where a printed line stands. Many share a line of the file if they were saved escaped, or end in CR."""
+
+    order: int
+    number: int
+
+
 @dataclass(slots=True)
 class Line:
-    number: int
+    place: Place
     body: str
     """What the program printed, without what loggers, launchers and CI put before it."""
     prefix: str
@@ -68,11 +80,13 @@ class Line:
 
 def read_lines(stream: TextIO) -> Iterator[Line]:
     """The lines that can matter: all around anything alarming and at the end, and a sample of the rest."""
+    order = count()
     for number, text in _worth_reading(_blocks(stream)):
-        yield from lines_of(text, number)
+        yield from lines_of(text, number, order)
 
 
-def lines_of(text: str, first: int = 1) -> Iterator[Line]:
+def lines_of(text: str, first: int = 1, order: Iterator[int] | None = None) -> Iterator[Line]:
+    order = order or count()
     text = _COLOUR.sub("", text if text.isascii() else text.translate(_PLAIN))
     for number, saved in enumerate(text.split("\n"), first):
         for printed in _unpacked(saved).splitlines():
@@ -82,7 +96,7 @@ def lines_of(text: str, first: int = 1) -> Iterator[Line]:
                 if named := _RANK.search(prefix):
                     rank = int(named[named.lastindex or 0])
                 if body := part[len(prefix) :].rstrip():
-                    yield Line(number, body, prefix, rank)
+                    yield Line(Place(next(order), number), body, prefix, rank)
 
 
 def _blocks(stream: TextIO) -> Iterator[str]:
@@ -119,15 +133,17 @@ def _worth_reading(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
 
 def _unpacked(line: str) -> str:
     """Restore the lines inside a repr(), a JSON string, the list that MONAI Label's GET /train returns, or HTML."""
+    if '"' not in line and "'" not in line and "&" not in line and "\\" not in line:
+        return line
     if "&quot;" in line or "&#" in line or "&lt;" in line:
         line = html.unescape(line)
     if item := _ONE_ITEM.fullmatch(line):
         line = item[1]
     elif "[" in line and _LIST_OF_LINES.search(line):
         line = _BETWEEN_ITEMS.sub("\n", line)
-    elif "\\n" not in line or not _ESCAPED.search(line):
+    elif not _ESCAPED.search(line):
         return line
-    return _JSON_RECORD.sub("", _ESCAPE.sub(lambda escape: _MEANING[escape[0][-1]], line))
+    return _PACKING.sub("\n", _ESCAPE.sub(lambda escape: _MEANING[escape[0][-1]], line))
 
 
 def _apart(line: str) -> Iterator[str]:

@@ -30,6 +30,18 @@ SIGNS = (
     Sign(LAUNCHER, r"^[\w.]*(ChildFailedError|Process(Raised|Exited)Exception|CalledProcessError)\b"),
     Sign(INTERRUPTED, r"^KeyboardInterrupt\b"),
     Sign(LAUNCHER, r"^[\w.]*(SignalException|TrainingFailed)\b"),
+    # AutoDDP's own errors.
+    Sign(
+        "ready_twice", r"pinned DDP mode \W(default|find_unused).{0,1500}(several gradients|re-entrant checkpointing)"
+    ),
+    Sign("unused_parameters", r"pinned DDP mode \Wdefault.{0,1500}got no gradient"),
+    Sign("graph_changed", r"pinned DDP mode \Wstatic_graph.{0,1500}(changed in use|after being frozen)"),
+    Sign("wrong_mode", r"pinned DDP mode \S+ cannot train"),
+    Sign("wrong_device", r"The network is on (the wrong device|several devices)"),
+    Sign("weights_diverged", r"weights have drifted apart"),
+    Sign("duplicate_gpu", r"Workers cannot share a GPU"),
+    Sign("mlflow_store_damaged", r"The MLflow store .{0,500} is damaged"),
+    # Everyone else's.
     Sign("graph_changed", r"training graph has changed|not compatible with static_graph|static_graph set to True"),
     Sign("graph_changed", r"expect_autograd_hooks_\W* INTERNAL ASSERT"),
     Sign("ready_twice", r"mark a variable ready only once|marked as ready twice"),
@@ -221,6 +233,7 @@ SIGNS = (
         remedy="A data loader process died. Train once with num_workers=0 to see its error; if there is none, RAM or "
         "/dev/shm ran out.",
     ),
+    Sign(WRAPPER, r"^(RuntimeError:? ?)+($|\s\s)"),  # another worker's output has taken the message's place
     Sign(LAUNCHER, r"subprocess call error -?\d+|returned non-zero exit status|^SystemExit\b"),
     Sign(
         WRAPPER,

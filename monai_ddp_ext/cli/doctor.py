@@ -1,0 +1,87 @@
+"""`monai-ddp doctor`"""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from monai_ddp_ext.diagnose.preflight import Finding
+
+_COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
+_TRIAL_TIMEOUT = 60.0
+
+
+@click.command("doctor")
+@click.option(
+    "--folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=".",
+    help="Where training writes: its disk and its MLflow stores are checked.  [default: here]",
+)
+@click.option("--store", "stores", multiple=True, help="An MLflow store to check in place of those: a path or URI.")
+@click.option("--gpus", default="all", help="The GPUs to choose the trial's two from, such as 2,3.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def command(folder: Path, stores: tuple[str, ...], gpus: str, as_json: bool) -> None:
+    """Check whether this machine can train, ending with a real two-worker all-reduce.
+
+    Changes nothing. Exits with 1 if it finds something that cannot work.
+    """
+    findings = []
+    for finding in _examine(folder, stores, gpus):
+        findings.append(finding)
+        if not as_json:
+            level = click.style(f"{finding.level:8}", fg=_COLOURS[finding.level])
+            click.echo(f"{level}{finding.check.replace('_', ' '):15}{finding.message}")
+    ok = all(finding.level != "error" for finding in findings)
+    if as_json:
+        click.echo(json.dumps({"ok": ok, "checks": [asdict(finding) for finding in findings]}, indent=2))
+    else:
+        click.echo("This machine can train." if ok else "Fix the errors above before training.")
+    sys.exit(0 if ok else 1)
+
+
+def _examine(folder: Path, stores: tuple[str, ...], gpus: str) -> Iterator["Finding"]:
+    from monai_ddp_ext.devices import Placement, choose, inventory
+    from monai_ddp_ext.diagnose.preflight import Finding, cheap_checks
+    from monai_ddp_ext.launch import checkup
+
+    found = inventory()
+    placement = choose(found, gpus=gpus)
+    yield from checkup.check_gpus(found)
+    yield from cheap_checks(folder.absolute(), placement.workers)
+    yield from checkup.check_stores(list(stores) or checkup.stores_near(folder))
+    try:
+        backend = checkup.check_backend(checkup.torch_build(), len(found.gpus))
+    except (ImportError, OSError) as failure:
+        backend = Finding("backend", "error", f"torch cannot be imported: {failure}. Reinstall it.")
+    yield backend
+    if backend.level == "error":
+        yield Finding("all_reduce", "warning", "Not tried, because of the back end.")
+        return
+    # Workers cannot share a GPU, so a single GPU is tried alone, and the pair on the CPU.
+    trials = [placement.limit(2)] * bool(placement.gpus) + [Placement.cpu(2)] * (len(placement.gpus) < 2)
+    for trial in trials:
+        with _stdout_to_stderr():
+            outcome = checkup.check_all_reduce(trial, _TRIAL_TIMEOUT)
+        yield outcome
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """NCCL and gloo print to the workers' standard output, which would break --json."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,84 @@
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+from click.testing import CliRunner
+
+from monai_ddp_ext.cli import main
+from monai_ddp_ext.devices import Gpu, Inventory, Placement
+from monai_ddp_ext.launch import checkup
+
+GIB = 2**30
+RUN = "0123456789abcdef0123456789abcdef"
+CUDA = checkup.Build("2.8.0", "12.8", gloo=True, nccl=True, sees_gpus=True)
+
+
+def test_a_sound_machine_with_a_damaged_store(tmp_path):
+    metric = tmp_path / "model/spleen/train_01/mlruns/1" / RUN / "metrics/loss"
+    metric.parent.mkdir(parents=True)
+    metric.write_text("1700000000000 0.")
+    before = sorted(tmp_path.rglob("*"))
+    command = [sys.executable, "-m", "monai_ddp_ext", "doctor", "--json"]
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "MLFLOW_TRACKING_URI": ""}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    report = json.loads(done.stdout)
+    found = {check["check"]: check for check in report["checks"]}
+    assert set(found) == {"gpus", "versions", "memory", "shared_memory", "disk", "store", "backend", "all_reduce"}
+    assert (done.returncode, report["ok"]) == (1, False)
+    assert [name for name, check in found.items() if check["level"] == "error"] == ["store"]
+    assert "monai-ddp mlflow repair" in found["store"]["message"]
+    assert "2 workers on the CPU got the right sums over gloo" in found["all_reduce"]["message"]
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_trial_that_fails_gives_the_workers_error(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
+    found = checkup.check_all_reduce(Placement.cpu(2), timeout=600)
+    assert found.level == "error"
+    assert "interconnect" in found.message
+    assert "absent0" in found.message
+
+
+def test_a_gpu_that_is_not_there_is_a_bad_call():
+    result = CliRunner().invoke(main, ["doctor", "--gpus", "99"])
+    assert result.exit_code == 2
+
+
+def test_a_filled_gpu_is_a_warning_with_its_free_memory():
+    gpus = (Gpu(0, "0", name="A5000", total=24 * GIB, free=24 * GIB), Gpu(1, "1", total=24 * GIB, free=GIB // 2))
+    free, filled = checkup.check_gpus(Inventory(gpus))
+    assert (free.level, filled.level) == ("ok", "warning")
+    assert "0.5 of 24 GiB" in filled.message
+
+
+@pytest.mark.parametrize(
+    ("change", "gpus", "level", "words"),
+    [
+        ({}, 2, "ok", "NCCL"),
+        ({"cuda": None, "nccl": False, "sees_gpus": False}, 2, "error", "without CUDA"),
+        ({"cuda": None, "nccl": False, "sees_gpus": False}, 0, "ok", "CPU"),
+        ({"sees_gpus": False}, 2, "error", "driver"),
+        ({"nccl": False}, 2, "warning", "no NCCL"),
+        ({"gloo": False}, 0, "error", "without gloo"),
+    ],
+)
+def test_backend(change, gpus, level, words):
+    found = checkup.check_backend(replace(CUDA, **change), gpus)
+    assert found.level == level
+    assert words in found.message
+
+
+def test_databases_servers_and_folders_that_are_no_store(tmp_path):
+    sound, broken = tmp_path / "my runs #1.db", tmp_path / "broken.db"
+    with closing(sqlite3.connect(sound)) as database:
+        database.execute("CREATE TABLE runs (id)")
+    broken.write_bytes(b"not a database" * 100)
+    stores = [f"sqlite:///{sound}", str(broken), "postgresql://me:secret@127.0.0.1/runs", str(tmp_path / "absent")]
+    found = list(checkup.check_stores([*stores, str(tmp_path)]))
+    assert [finding.level for finding in found] == ["ok", "error", "ok", "warning", "warning"]
+    assert "secret" not in found[2].message

@@ -1,0 +1,102 @@
+"""MLflow's client, made fit to run in the background of a training.
+
+As it comes, it retries a dead server for minutes, sends a write again when only the answer was lost, prints a
+traceback for each failure, and draws from Python's global random generator, which a resumed training must replay.
+"""
+
+import logging
+import os
+import random
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+HTTP_TIMEOUT = 30
+SQLITE = "sqlite:///"
+RANDOM_USERS = ("mlflow.utils.name_utils", "mlflow.store.tracking.sqlalchemy_store", "mlflow.telemetry.client")
+
+_ours: ContextVar[bool] = ContextVar("monai_ddp_ext_delivery", default=False)
+_connecting = threading.RLock()
+
+
+def is_file_store(uri: str) -> bool:
+    scheme = urlparse(uri).scheme
+    return len(scheme) < 2 or scheme == "file"  # one letter is a Windows drive
+
+
+def local_path(uri: str) -> Path | None:
+    """The folder or database file of a store on this machine."""
+    if uri.startswith(SQLITE):
+        return Path(uri.removeprefix(SQLITE).partition("?")[0])
+    if not is_file_store(uri) or uri.startswith("databricks"):
+        return None
+    parts = urlparse(uri)
+    return Path(url2pathname(parts.path) if parts.scheme == "file" else uri)
+
+
+def absolute(uri: str) -> str:
+    """One spelling for a store, which still holds in another working folder."""
+    path = local_path(uri)
+    if path is None:
+        return uri
+    whole = Path(os.path.abspath(path.expanduser()))
+    return SQLITE + whole.as_posix() + "".join(uri.partition("?")[1:]) if uri.startswith(SQLITE) else whole.as_uri()
+
+
+def without_password(text: object) -> str:
+    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", str(text))
+
+
+def connect(uri: str) -> Any:
+    from mlflow import MlflowClient
+
+    # MLflow's lazy imports are circular, and two threads that make them at once can each get half a module.
+    with _connecting:
+        _adapt()
+        if uri.startswith(SQLITE):
+            import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
+        _spare_global_random()
+    client = MlflowClient(uri)
+    _spare_global_random()
+    return client
+
+
+@contextmanager
+def delivering() -> Iterator[None]:
+    """In this thread only, MLflow tries a request once and reports a failure only by raising."""
+    previous = _ours.set(True)
+    try:
+        yield
+    finally:
+        _ours.reset(previous)
+
+
+def _spare_global_random() -> None:
+    for name in RANDOM_USERS:
+        module: Any = sys.modules.get(name)
+        if getattr(module, "random", None) is random:
+            module.random = random.SystemRandom()
+
+
+@cache
+def _adapt() -> None:
+    from mlflow import environment_variables as settings
+
+    timeout = settings.MLFLOW_HTTP_REQUEST_TIMEOUT
+    _override(settings.MLFLOW_HTTP_REQUEST_MAX_RETRIES, lambda: 0)
+    _override(timeout, lambda: int(os.environ.get(timeout.name, HTTP_TIMEOUT)))
+    for name in ("mlflow.store.db.utils", "urllib3.connectionpool"):
+        logging.getLogger(name).addFilter(lambda _: not _ours.get())
+
+
+def _override(setting: Any, ours: Callable[[], int]) -> None:
+    stock = setting.get
+    setting.get = lambda: ours() if _ours.get() else stock()

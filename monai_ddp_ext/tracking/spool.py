@@ -1,0 +1,301 @@
+"""The spool: what one process has logged to one run and MLflow does not have yet.
+
+A spool is a folder with `run.json`, which says where the run goes and how it ended, and one numbered file for each
+batch. Files appear by rename and go once delivered, so a kill leaves no half batch. Whoever holds `lock` owns the
+folder; the system frees that lock when its holder dies, which is how a killed run is recognised.
+"""
+
+import json
+import logging
+import os
+import shutil
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from filelock import FileLock
+
+from monai_ddp_ext.atomic import PARTIAL_SUFFIX, write_json
+from monai_ddp_ext.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+MAX_POINTS = 1_000_000
+_HEADER = "run.json"
+_BATCH = ".batch"
+
+Status = Literal["FINISHED", "FAILED", "KILLED"]
+
+
+class Point(NamedTuple):
+    key: str
+    value: float
+    timestamp: int
+    step: int
+    repeat: int = 0  # how many points the training gave this key and step before
+
+
+@dataclass
+class Batch:
+    points: list[Point] = field(default_factory=list)
+    params: dict[str, str] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    datasets: list[dict[str, Any]] = field(default_factory=list)
+    artifacts: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    def extend(self, later: "Batch") -> None:
+        self.points += map(Point._make, later.points)
+        self.params |= later.params
+        self.tags |= later.tags
+        self.datasets += later.datasets
+        self.artifacts += later.artifacts
+
+
+@dataclass(frozen=True)
+class Header:
+    """A run as its spool knows it. `token` names the run from the start; MLflow's `run_id` comes when it answers."""
+
+    uri: str
+    experiment: str
+    name: str
+    token: str
+    started: int
+    run_id: str | None = None
+    artifact_location: str | None = None
+    continued: bool = False  # another spool had this run before, so the store may hold some of these steps
+    status: Status | None = None
+    ended: int | None = None
+    # Under the supervisor: the job's folder, its attempt, and what a later attempt knows this run by.
+    state_dir: str | None = None
+    attempt: int = 0
+    slot: str | None = None
+
+
+@dataclass
+class _Entry:
+    name: str
+    points: int
+    unsaved: str | None  # the batch itself, until the disk takes it
+
+
+def now() -> int:
+    return int(time.time() * 1000)
+
+
+def job_home(state_dir: Path) -> Path:
+    return state_dir / "mlflow-spool"
+
+
+def user_home() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state) / "monai-ddp" / "mlflow-spool"
+
+
+def find_spools(homes: Iterable[Path]) -> list[tuple[Path, Header]]:
+    """The spools in these folders, oldest first, whether or not their writers are alive."""
+    folders: set[Path] = set()
+    for home in homes:
+        with suppress(OSError):
+            folders.update(home.iterdir())
+    found = []
+    for folder in sorted(folders, key=lambda folder: folder.name):
+        try:
+            found.append((folder, _read_header(folder)))
+        except OSError:
+            continue  # being made or removed, or another user's
+        except (ValueError, TypeError, KeyError) as error:
+            logger.warning("The MLflow spool %s cannot be read and is left as it is: %s", folder, error)
+    return found
+
+
+def _read_header(folder: Path) -> Header:
+    content = json.loads((folder / _HEADER).read_bytes())
+    if content["format"] > FORMAT:
+        raise UsageError(f"it has format {content['format']}, and this version reads {FORMAT}. Upgrade monai-ddp-ext.")
+    return Header(**content["run"])
+
+
+def _lock(folder: Path, patience: float = 0) -> Any:
+    lock = FileLock(folder / "lock", thread_local=False)
+    lock.acquire(timeout=patience)
+    return lock
+
+
+class Spool:
+    """A queue of batches. It lies in the first of `homes` that can be written, and in memory while none can."""
+
+    def __init__(self, header: Header, homes: Sequence[Path] = ()) -> None:
+        self.header = header
+        self.folder: Path | None = None
+        self.points = 0
+        self._name = f"{time.time_ns():020}-{header.token}"
+        self._homes = homes
+        self._entries: deque[_Entry] = deque()
+        self._unsaved: deque[_Entry] = deque()
+        self._added = 0
+        self._saved_header: Header | None = None
+        self._owner: Any = None
+        self._guard = threading.RLock()
+
+    @classmethod
+    def take_over(cls, folder: Path, patience: float = 0) -> "Spool | None":
+        """Own the spool that another writer left. None if that writer is alive, or the spool has gone."""
+        try:
+            owner = _lock(folder, patience)
+        except TimeoutError:
+            return None
+        try:
+            spool = cls(_read_header(folder))
+        except FileNotFoundError:
+            owner.release()
+            shutil.rmtree(folder, ignore_errors=True)  # locking made the folder again
+            return None
+        spool.folder, spool._owner, spool._saved_header = folder, owner, spool.header
+        for path in sorted(folder.glob(f"*{_BATCH}")):
+            spool._entries.append(_Entry(path.name, int(path.stem.partition("-")[2]), None))
+        spool.points = sum(entry.points for entry in spool._entries)
+        return spool
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def saved(self) -> bool:
+        """Whether all of it would outlive this process."""
+        return not self._unsaved and self._saved_header is self.header
+
+    def update(self, **changes: Any) -> None:
+        with self._guard:
+            self.header = replace(self.header, **changes)
+            with suppress(OSError):  # `save` tries again, and its caller reports
+                self.save()
+
+    def add(self, batch: Batch) -> None:
+        with self._guard:
+            self._added += 1
+            entry = _Entry(f"{self._added:010}-{len(batch.points)}{_BATCH}", len(batch.points), json.dumps(vars(batch)))
+            self._entries.append(entry)
+            self._unsaved.append(entry)
+            self.points += entry.points
+
+    def save(self) -> None:
+        """Put on disk what is only in memory. Raises OSError if no home takes it."""
+        with self._guard:
+            if self.saved:
+                return
+            failure = OSError("the spool has no folder")
+            if self.folder:
+                try:
+                    return self._write(self.folder)
+                except OSError as error:
+                    failure = error
+            for home in self._homes:
+                if home / self._name != self.folder:
+                    try:
+                        return self._move(home)
+                    except OSError as error:
+                        failure = error
+            raise failure
+
+    def head(self, points: int) -> tuple[int, Batch]:
+        """The oldest batches as one, of about this many points, and how many batches that is."""
+        merged, count = Batch(), 0
+        with self._guard:
+            for entry in self._entries:
+                if count and len(merged.points) + entry.points > points:
+                    break
+                count += 1
+                try:
+                    merged.extend(Batch(**json.loads(entry.unsaved or self._path(entry).read_bytes())))
+                except (FileNotFoundError, ValueError) as error:
+                    # Batches are not synced, so a power cut can leave one empty.
+                    logger.warning("%d points in %s are unreadable: %s", entry.points, self._path(entry), error)
+        return count, merged
+
+    def drop(self, count: int) -> None:
+        """Forget the oldest batches, now that they are delivered."""
+        with self._guard:
+            for _ in range(count):
+                entry = self._entries[0]
+                if entry.unsaved is None:
+                    self._path(entry).unlink(missing_ok=True)
+                else:
+                    self._unsaved.popleft()
+                self._entries.popleft()
+                self.points -= entry.points
+
+    def release(self) -> None:
+        """Leave the folder to the next owner."""
+        with self._guard:
+            if self._owner:
+                self._owner.release()
+            self._owner, self._homes = None, ()
+
+    def remove(self) -> None:
+        with self._guard:
+            if self.folder:
+                _discard(self.folder, self._owner)
+            self.folder, self._owner, self._homes, self._saved_header = None, None, (), self.header
+
+    def _path(self, entry: _Entry) -> Path:
+        assert self.folder
+        return self.folder / entry.name
+
+    def _write(self, folder: Path) -> None:
+        while self._unsaved:
+            _write_batch(folder, self._unsaved[0])
+            self._unsaved.popleft().unsaved = None
+        if self._saved_header is not self.header:
+            self._write_header(folder)
+
+    def _write_header(self, folder: Path) -> None:
+        write_json(folder / _HEADER, {"format": FORMAT, "run": asdict(self.header)})
+        self._saved_header = self.header
+
+    def _move(self, home: Path) -> None:
+        """Write the whole spool into `home`. The header goes last: until then nobody sees a spool there."""
+        folder, owner = home / self._name, None
+        try:
+            home.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(mode=0o700)  # a database URI may hold a password
+            owner = _lock(folder)
+            for entry in self._entries:
+                if entry.unsaved is not None:
+                    _write_batch(folder, entry)
+                elif self._path(entry).exists():
+                    shutil.copyfile(self._path(entry), folder / entry.name)
+            self._write_header(folder)
+        except (OSError, NotImplementedError) as error:  # the second: a file system without locks
+            _discard(folder, owner)
+            raise OSError(f"{home}: {error}") from error
+        if self.folder:
+            _discard(self.folder, self._owner)
+        self.folder, self._owner = folder, owner
+        while self._unsaved:
+            self._unsaved.popleft().unsaved = None
+
+
+def _write_batch(folder: Path, entry: _Entry) -> None:
+    assert entry.unsaved is not None
+    partial = folder / f"batch{PARTIAL_SUFFIX}"
+    partial.write_text(entry.unsaved, encoding="ascii")
+    partial.replace(folder / entry.name)
+
+
+def _discard(folder: Path, owner: Any) -> None:
+    with suppress(OSError):
+        (folder / _HEADER).unlink()
+    if owner:
+        owner.release()
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        folder.parent.rmdir()

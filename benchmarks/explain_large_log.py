@@ -21,7 +21,7 @@ KINDS = {
     "training steps": STEP,
     "progress bars, no line end": "\r 40%|####      | 4/10 [00:02<00:03,  1.9it/s]",
     "one escaped string": STEP.replace("\n", "\\n"),
-    "a handled error every 5,000 steps": HANDLED + STEP * 5000,
+    "a handled error every 50,000 steps": HANDLED + STEP * 50_000,
 }
 
 

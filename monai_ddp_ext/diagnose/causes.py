@@ -42,7 +42,8 @@ _CAUSES = (
     Cause(
         "weights_diverged",
         "the workers' weights drifted apart",
-        "Every worker must run as many backward passes, use the same optimizer settings, and load or edit weights alike.",
+        "Every worker must run as many backward passes, use the same optimizer settings, and load or edit weights "
+        "alike.",
     ),
     Cause(
         "wrong_device",

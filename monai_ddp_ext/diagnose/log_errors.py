@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from monai_ddp_ext.diagnose.log_lines import Line, Place
@@ -84,6 +84,8 @@ _ONLY_TYPES = re.compile(r"[\w.]*(?:Error|Exception)(?:[: ]+[\w.]*Error)*[: ]*(?
 _CODE = re.compile(r"""(?:\b(?:except|raise|import|class)\b[\w\s.,(]*|(?<!\S)# .*|["'=(]\s*|\u2502.*)$""")
 _LISTING = re.compile(r"(?:^|\s)\d+ {3,}$|-> *\d+ +$")
 _WARNING = re.compile(r"Warning: |\bWARN(ING)?\b|\bwarnings?\b[.:]|^warning\b", re.IGNORECASE)
+_ADVICE = re.compile(r"\b(if|avoids?|prevents?|in case|tip|hint|note|handles?|catch(es)?|raises)\b", re.IGNORECASE)
+_TROUBLE = re.compile(r"error|except|fail|malformed|ignor|retry|skip|not\b|unable", re.IGNORECASE)
 _HEDGE = re.compile(
     r"""\b(if|when|avoids?|prevents?|may|might|could|can|case|tip|hint|note|no|not|without|fix\w*|except|raise|assert|see|check\w*|for)\b"""
     r"""|["'{#]|\w=|_\w+: $|--\w|\w\(""",
@@ -144,7 +146,7 @@ class ErrorReader:
             stream.quoting, stream.more, stream.strays = True, 0, 0
             return not (rest := body[frame.end() :].strip()) or self._rest(line, stream, rest)
         if link := _LINK.search(body):
-            self._error(Line(line.place, body[: link.start()].rstrip(), line.prefix, line.rank), stream)
+            self._error(replace(line, body=body[: link.start()].rstrip()), stream)
             stream.link, stream.more = link[1] or link[2], 0
         elif spawned := _SPAWNED.search(body):
             self.rank, stream.announced, stream.more = int(spawned[1]), Weight.FATAL, 0
@@ -180,7 +182,7 @@ class ErrorReader:
         elif line.level == "W" or _WARNING.search(before) or RECOVERY.search(before):
             self._add(line, stream, message, Weight.HANDLED)
         elif re.search(r"[a-z]{2} ", before) and line.level != "E":
-            if line.level or _HEDGE.search(before):
+            if line.level or _ADVICE.search(before):
                 return False
             self._add(line, stream, message, Weight.MENTIONED)
         else:
@@ -203,7 +205,7 @@ class ErrorReader:
             if self._continue(stream.last, body):
                 return True
         if level:
-            stream.announced = Weight.HANDLED if level == "W" else None
+            stream.announced = Weight.HANDLED if level == "W" and _TROUBLE.search(body) else None
         elif stream.announced is Weight.HANDLED:
             stream.announced = None
         return self._bare(line, stream)
@@ -231,7 +233,8 @@ class ErrorReader:
     def _bare(self, line: Line, stream: _Stream) -> bool:
         """An error's words without its type: from C++, NCCL, the kernel or a scheduler, or torn from a traceback."""
         body, level = line.body[-MAX_MESSAGE:], line.level
-        if level in ("D", "W") or not _SUSPECT.search(body.lower()) or "NCCL INFO" in body:
+        routine = level in ("D", "W") or (level == "I" and stream.traceback is None and "NCCL WARN" not in body)
+        if routine or not _SUSPECT.search(body.lower()) or "NCCL INFO" in body:
             return False
         sign = sign_of(body)
         if sign is None or sign.cause in (WRAPPER, LAUNCHER, INTERRUPTED, "exception") or RECOVERY.search(body):
@@ -241,7 +244,7 @@ class ErrorReader:
         if native:
             if "NCCL WARN" in body and sign.cause in ("interconnect", "port_in_use"):
                 return False  # NCCL tries other routes, and raises an error if none works.
-        elif level != "E" and (_WARNING.search(before) or _HEDGE.search(before) or (level and len(before) > 12)):
+        elif level != "E" and (_WARNING.search(before) or _HEDGE.search(before)):
             return False
         # With c10d's rendezvous, every agent but one fails to take the port, says so, and carries on.
         firm = (native or level == "E" or stream.traceback) and "socket.cpp" not in line.prefix

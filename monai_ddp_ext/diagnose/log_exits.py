@@ -28,8 +28,10 @@ _ENDINGS = [
         r"^exitcode *: (?P<code>-?\d+) \(pid: (?P<pid>\d+)\)",
         r"process (?P<rank>\d+) terminated with (?:signal SIG(?P<name>\w+)|exit code (?P<code>-?\d+))",
         r"process rank (?P<rank>\d+) with PID .{0,100} exited on signal (?P<number>\d+)",
-        rf"srun: error: \S+ tasks? (?:(?P<rank>\d+)|[\d,-]+): (?:(?P<word>{_ANY_WORD})|Exited with exit code (?P<code>\d+))",
-        r"(?:^Return code:|non-zero exit status|subprocess call error|(?:exited|finished|completed) with (?:exit )?code)"
+        rf"srun: error: \S+ tasks? (?:(?P<rank>\d+)|[\d,-]+): "
+        rf"(?:(?P<word>{_ANY_WORD})|Exited with exit code (?P<code>\d+))",
+        r"(?:^Return code:|non-zero exit status|subprocess call error"
+        r"|(?:exited|finished|completed) with (?:exit )?code)"
         r" (?P<code>-?\d+)",
         r"died with <Signals\.SIG(?P<name>\w+)",
         rf"(?:^|: line \d+: +\d+ |Fatal Python error: |\]\s*)(?P<word>{_ANY_WORD})(?: \(core dumped\)|$|\s\s|: \d+$)",
@@ -37,7 +39,8 @@ _ENDINGS = [
     )
 ]
 _STOPPED = re.compile(
-    r"Received (Signals\.)?\w+ death signal|SignalException: Process \d+ got signal|\*\*\* (JOB|STEP) .{0,100} CANCELLED"
+    r"Received (Signals\.)?\w+ death signal|SignalException: Process \d+ got signal"
+    r"|\*\*\* (JOB|STEP) .{0,100} CANCELLED"
     r"|TERM_RUNLIMIT|PBS: job killed: walltime"
 )
 _CLEANED_UP = re.compile(r"Sending process (\d+) closing signal|Unable to shutdown process (\d+)")

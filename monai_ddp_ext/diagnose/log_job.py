@@ -13,8 +13,9 @@ _LOSS = re.compile(
     r"(?<!best_)(?<!best )(?<!val_)(?<!val )(?<!min_)loss\b\W{1,4}?(?:tensor\()?(?:(-?nan|-?inf)\b|-?\d)"
 )
 _FINISH = re.compile(
-    r"engine run (?:finished|complete)|^\W*(?:all )?(?:done|finished)\W*$|\"status\": ?\"(?:done|finished)\""
-    r"|\b(?:train(?:ing)?|job|run) (?:is |has |was )?(?:successfully )?(?:finished|completed?|done)\b(?! with (?:err|exit))"
+    r"engine run (?:finished|complete)|^\W*(?:all )?(?:done|finished)\W*$"
+    r"|\b(?:train(?:ing)?|job|run) (?:is |has |was )?(?:successfully )?(?:finished|completed?|done)\b"
+    r"(?! with (?:err|exit))"
     r"|\b(?:finished|completed) (?:training|successfully)"
 )
 _NOT_THE_END = re.compile(r"evaluator|\b(?:not|when|until|after|before|once|if)\b|epoch\W{0,2}\d+\W* train")
@@ -38,6 +39,8 @@ class JobLog:
         self.reader = ErrorReader()
         self.endings = ExitReader()
         self.finish: Mark | None = None
+        self.done = False
+        """MONAI Label's status of the task, which stands before its log."""
         self.nan: Mark | None = None
         """The first of the NaN losses with which the log ends."""
         self.skipped_run: Mark | None = None
@@ -52,6 +55,8 @@ class JobLog:
     def finished(self) -> bool:
         """The job said that it finished, and had got over whatever went wrong before."""
         errors = [error for error in self.reader.errors if error.weight > Weight.HANDLED]
+        if self.done and not errors and not self.endings.exits:
+            return True
         if self.endings.succeeded and not self.endings.exits and all(e.weight < Weight.FATAL for e in errors):
             return all(error.place < self.endings.succeeded for error in errors if error.cause != INTERRUPTED)
         if self.finish is None:
@@ -92,5 +97,7 @@ class JobLog:
         if ("finish" in words or "complet" in words or "done" in words) and _FINISH.search(words):
             if not _NOT_THE_END.search(line.prefix.lower() + words):
                 self.finish = mark
+        if "DONE" in line.body and re.search(r"status\W+DONE\b", line.body):
+            self.done = True
         elif _SKIPPED_RUN in line.body:
             self.skipped_run = mark

@@ -70,12 +70,8 @@ class Line:
     """What the program printed, without what loggers, launchers and CI put before it."""
     prefix: str
     rank: int | None
-
-    @property
-    def level(self) -> str:
-        """ "D", "I", "W" or "E" for a logger's record, else empty. Of a record relayed in another, the inner one's."""
-        found = _LEVEL.findall(self.prefix)
-        return ("".join(found[-1]) or "E") if found else ""
+    level: str = ""
+    """One of D, I, W and E for a logger's record. Of a record relayed in another, the inner one's."""
 
 
 def read_lines(stream: TextIO) -> Iterator[Line]:
@@ -96,7 +92,12 @@ def lines_of(text: str, first: int = 1, order: Iterator[int] | None = None) -> I
                 if named := _RANK.search(prefix):
                     rank = int(named[named.lastindex or 0])
                 if body := part[len(prefix) :].rstrip():
-                    yield Line(Place(next(order), number), body, prefix, rank)
+                    yield Line(Place(next(order), number), body, prefix, rank, _level(prefix))
+
+
+def _level(prefix: str) -> str:
+    found = _LEVEL.findall(prefix)
+    return ("".join(found[-1]) or "E") if found else ""
 
 
 def _blocks(stream: TextIO) -> Iterator[str]:

@@ -70,6 +70,8 @@ class ClosingReader:
 
 
 def _headline(line: Line) -> Closing | None:
+    if re.fullmatch(r"Training finished after \d+ restarts?\.", line.body):
+        return Closing(line.place)
     if stopped := _STOPPED.search(line.body):
         return Closing(line.place, "killed", "stopped on request", None, stopped[1], "Start it again to go on.")
     if failed := _FAILED.search(line.body):

@@ -62,7 +62,8 @@ SIGNS = (
         "wrong_device",
         r"tensors must be on devices\[0\]|tensors to be on the same device|invalid device (ordinal|id)"
         r"|must have its parameters and buffers on device|found at least two devices"
-        r"|Input type \(torch\.(cuda\.\w+\) and weight type \(torch\.(?!cuda)|(?!cuda)\w+\) and weight type \(torch\.cuda)"
+        r"|Input type \(torch\.(cuda\.\w+\) and weight type \(torch\.(?!cuda)"
+        r"|(?!cuda)\w+\) and weight type \(torch\.cuda)"
         r"|to have the same device as|Tensors? must be CUDA and dense|No backend type associated with device type"
         r"|deserialize object on CUDA device \d+ but|device_ids and output_device arguments only work"
         r"|input module parameters locate in|indices should be either on cpu or on the same device"
@@ -134,7 +135,8 @@ SIGNS = (
         "mlflow_store_damaged",
         r"^((Value|Type|Key|Index|Attribute|UnicodeDecode)Error|yaml\.\w+|json\.decoder)\b"
         r"|Missing some required arguments|is empty\b",
-        where=r"mlflow[/\\]store[/\\]tracking[/\\]file_store\.py.{0,20} in (\w+\.)?_(read|get_\w+_from_|get_experiment\b)",
+        where=r"mlflow[/\\]store[/\\]tracking[/\\]file_store\.py"
+        r".{0,20} in (\w+\.)?_(read|get_\w+_from_|get_experiment\b)",
     ),
     Sign(
         "empty_batch",
@@ -182,7 +184,8 @@ SIGNS = (
     ),
     Sign(
         ECHO,
-        r"Connection (closed|reset) by (remote )?peer \[|(gloo|pair\.cc|nccl|c10d|store).{0,400}(by (remote )?peer|Broken pipe)"
+        r"Connection (closed|reset) by (remote )?peer \["
+        r"|(gloo|pair\.cc|nccl|c10d|store).{0,400}(by (remote )?peer|Broken pipe)"
         r"|^[\w.]*(Runtime|Dist\w*)Error\b.{0,200}(Connection (closed|reset) by|Broken pipe|Socket closed)"
         r"|^Connection (closed|reset) by peer|remote process exit|ncclRemoteError|NCCL communicator was aborted"
         r"|failed to recv, got 0 bytes|Connection was likely closed|Rendezvous(Connection|Closed)Error"

@@ -76,8 +76,8 @@ def _clashes(versions: Mapping[str, str], torchvision_needs: str | None) -> list
     torch = versions.get("torch")
     if torch and torchvision_needs and _release(torch)[:2] != _release(torchvision_needs)[:2]:
         clashes.append(
-            f"torchvision {versions.get('torchvision')} was built for torch {torchvision_needs}, not {torch}, which can "
-            f"break `import monai`. Run: pip install -U torchvision 'torch=={torch}'"
+            f"torchvision {versions.get('torchvision')} was built for torch {torchvision_needs}, not {torch}, which "
+            f"can break `import monai`. Run: pip install -U torchvision 'torch=={torch}'"
         )
     if "monailabel" in versions and _release(versions.get("pydicom", "")) >= (3,):
         clashes.append(f"MONAI Label may not start with pydicom {versions['pydicom']}. Run: pip install 'pydicom<3'")

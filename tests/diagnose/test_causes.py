@@ -25,7 +25,7 @@ from tests.diagnose.written_logs import DIRECT, OOM, PEER, TIMEOUT, caught, trac
             "wrong_device",
         ),
         (
-            "RuntimeError: Input type (torch.cuda.HalfTensor) and weight type (torch.cuda.FloatTensor) should be the same",
+            "RuntimeError: Input type (torch.cuda.HalfTensor) and weight type (torch.cuda.FloatTensor) differ",
             None,
         ),
         (f"terminate called\n  what():  {TIMEOUT.format(1)}", "hang"),
@@ -86,5 +86,5 @@ def test_our_own_errors():
 def test_every_sign_names_a_cause_and_the_manual_has_every_cause():
     assert {sign.cause for sign in SIGNS} <= {*CAUSES, *NOT_CAUSES}
     manual = (Path(__file__).parents[2] / "docs" / "failures.md").read_text()
-    restarts = dict(re.findall(r"^\| `(\w+)` \| (yes|no)\b", manual, re.MULTILINE))
+    restarts = dict(re.findall(r"^\| `(\w+)` \| (yes|no)\b", manual.partition("## Explain")[0], re.MULTILINE))
     assert restarts == {name: "yes" if cause.transient else "no" for name, cause in CAUSES.items()}

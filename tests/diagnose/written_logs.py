@@ -190,7 +190,7 @@ LOGS = {
     ),
     "our guard": (
         traceback(
-            'WrongMode: The pinned DDP mode "default" cannot train UNet: one forward pass is followed by several backward passes',
+            'WrongMode: The pinned DDP mode "default" cannot train UNet: several backward passes',
             0,
         ),
         "wrong_mode",
@@ -303,9 +303,7 @@ LOGS = {
     ),
     "only the message": ("CUDA out of memory. Tried to allocate 2.00 GiB\n", "gpu_out_of_memory", None),
     "wrapped by a terminal": (
-        traceback(
-            "RuntimeError: in the step that failed, and that was the third, Expected all tens\nors to be on the same device"
-        ),
+        traceback("RuntimeError: in the third step that failed, Expected all tens\nors to be on the same device"),
         "wrong_device",
         None,
     ),
@@ -323,5 +321,8 @@ LOGS = {
         "unknown",
         None,
     ),
+    "Label's status": ('{"status": "DONE"}\n' + steps(), None, None),
+    "in a sentence": (f"When I train I get this: {OOM}", "gpu_out_of_memory", None),
+    "a mention in a logger's record": (LABEL.format("app", "CUDA out of memory guard is on"), "unknown", None),
     "empty": ("", "unknown", None),
 }

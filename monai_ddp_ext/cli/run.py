@@ -108,7 +108,8 @@ def command(script: str, arguments: tuple[str, ...], **options: Any) -> None:
         stop_signals=options["signals_to_handle"].split(","),
         stop_timeout=options["shutdown_timeout"],
     )
-    logging.basicConfig(format="%(message)s", level=logging.INFO)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("monai_ddp_ext").setLevel(logging.INFO)
     report = supervise(job)
     if report.status != "finished" or len(report.attempts) > 1:
         click.echo(report.message(), err=True)

@@ -29,8 +29,8 @@ def worker_device() -> "torch.device":
     torch.cuda.set_device(index)
     if index > 0:
         _start_threads_on(index)
-    if index > 0 or DEVICE in os.environ or "LOCAL_RANK" in os.environ:
-        _load_checkpoints_on(index)
+    if index > 0 or "LOCAL_RANK" in os.environ:
+        keep_checkpoints_off_other_gpus()
     return torch.device("cuda", index)
 
 
@@ -57,15 +57,18 @@ def _start_threads_on(index: int) -> None:
 
 
 @cache
-def _load_checkpoints_on(index: int) -> None:
+def keep_checkpoints_off_other_gpus() -> None:
     """`torch.load` puts a tensor back on the GPU that it was saved from, which is usually rank 0's."""
     import torch
 
-    own = f"cuda:{index}"
-
     def restore(storage: Any, location: str) -> Any:
-        if location.startswith("cuda") and location != own and torch.cuda.current_device() == index:
-            return torch.serialization.default_restore_location(storage, own)
-        return None
+        kind, _, number = location.partition(":")
+        if kind != "cuda" or not number or not torch.cuda.is_available():
+            return None
+        own, visible = torch.cuda.current_device(), torch.cuda.device_count()
+        is_spare = int(os.environ.get("LOCAL_WORLD_SIZE") or visible) <= int(number) < visible
+        if int(number) == own or is_spare:
+            return None
+        return torch.serialization.default_restore_location(storage, f"cuda:{own}")
 
-    torch.serialization.register_package(_BEFORE_TORCHS_CUDA_LOADER + index / 1000, lambda _: None, restore)
+    torch.serialization.register_package(_BEFORE_TORCHS_CUDA_LOADER, lambda _: None, restore)

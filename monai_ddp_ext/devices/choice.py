@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 from monai_ddp_ext.devices.gpus import MASK, Gpu, Inventory
 from monai_ddp_ext.devices.placement import Placement
@@ -22,7 +21,7 @@ def choose(
         count = 1
     named = words not in ([], ["all"], ["auto"])
     if words == ["cpu"] or not (named or inventory.gpus):
-        return replace(Placement.cpu(count or 1), notes=inventory.notes)
+        return Placement(count or 1, notes=inventory.notes, unchecked=not named)
 
     allowed = _named(inventory, words) if named else list(inventory.gpus)
     if count and count > len(allowed):

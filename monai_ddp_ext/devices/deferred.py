@@ -5,37 +5,50 @@ import torch nor start CUDA for them.
 """
 
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from monai_ddp_ext.devices.binding import worker_device
+from monai_ddp_ext.devices.binding import keep_checkpoints_off_other_gpus, worker_device
 from monai_ddp_ext.errors import UsageError
 
 
 def bind_when_cuda_starts() -> None:
-    if "torch.cuda" in sys.modules:
-        sys.modules["torch.cuda"]._lazy_call(_bind)
+    if "torch" in sys.modules:
+        _arrange(sys.modules["torch"])
     else:
-        sys.meta_path.insert(0, _AfterCudaImport())
+        sys.meta_path.insert(0, _AfterImportOfTorch())
+
+
+def _arrange(torch: ModuleType) -> None:
+    keep_checkpoints_off_other_gpus()
+    torch.cuda._lazy_call(_bind)
 
 
 def _bind() -> None:
-    try:
+    with suppress(UsageError):  # the script has narrowed the mask itself
         worker_device()
-    except UsageError:  # the script has narrowed the mask itself
-        return
 
 
-class _AfterCudaImport:
-    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name == "torch.cuda" else None
+class _AfterImportOfTorch:
+    _is_searching = False
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name != "torch" or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec: Any = find_spec(name)
+        finally:
+            self._is_searching = False
         if spec is not None:
             load = spec.loader.exec_module
 
-            def load_and_bind(module: ModuleType) -> None:
+            def load_and_arrange(module: ModuleType) -> None:
                 load(module)
-                module._lazy_call(_bind)
+                _arrange(module)
 
-            spec.loader.exec_module = load_and_bind
+            spec.loader.exec_module = load_and_arrange
         return spec

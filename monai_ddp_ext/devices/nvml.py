@@ -16,7 +16,7 @@ def inventory() -> Inventory:
     except pynvml.NVMLError as failure:
         if failure.value in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
             return visible((), os.environ)
-        return Inventory(notes=(f"The NVIDIA driver does not answer ({failure}), so no GPU is used. Run nvidia-smi.",))
+        return Inventory(notes=(f"The NVIDIA driver does not answer ({failure}). Run nvidia-smi to see why.",))
     try:
         return visible([_board(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount())], os.environ)
     finally:

@@ -16,6 +16,7 @@ class Placement:
     spare: tuple[Gpu, ...] = ()  # allowed, but given to no worker
     named: bool = False  # the user chose the GPUs, so we never swap them
     by_slot: bool = False  # no mask was inherited, so the numbers are nvidia-smi's
+    unchecked: bool = False  # the driver showed no GPU, so any that torch sees (as with ROCm) stay visible
 
     @classmethod
     def cpu(cls, workers: int) -> "Placement":
@@ -38,6 +39,8 @@ class Placement:
 
     def environment(self, local_rank: int, show_spare: bool = False) -> dict[str, str]:
         """The variables that put a worker on its device."""
+        if self.unchecked:
+            return {DEVICE: "", BACKEND: ""}
         if not self.gpus:
             return {MASK: "", DEVICE: "cpu", BACKEND: "gloo"}
         order = {ORDER: "PCI_BUS_ID"} if self.by_slot else {}

@@ -14,7 +14,7 @@ _SCHEDULER_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RA
 
 def device_index(env: Mapping[str, str], visible: int, spawn_index: int | None = None) -> int | None:
     """This worker's index among the `visible` GPUs, or None for the CPU. `spawn_index` is its place in `mp.spawn`."""
-    wanted = env.get(DEVICE)
+    wanted = env.get(DEVICE) or None
     if wanted == "cpu" or (visible == 0 and wanted is None):
         return None
     if visible == 0:

@@ -12,6 +12,8 @@ _COLLECTIVE = re.compile(
 )
 # In those files too, but computing: pickling objects, or calling the wrapped network.
 _NOT_WAITING = re.compile(r"<module>|_object_to_tensor|_tensor_to_object|_run_ddp_forward")
+_PRINTED_FRAME = re.compile(r'^  File "(.*)", line (\d+),? in (.*?)\r?$', re.MULTILINE)
+_BACKWARD = re.compile(r"/torch/autograd/|/monai_ddp_ext/ddp/")
 
 
 class Frame(NamedTuple):
@@ -28,6 +30,11 @@ class Frame(NamedTuple):
         return f"{self.file}:{self.line} in {self.function}{source}"
 
 
+def frames_in(text: str) -> list[Frame]:
+    """The frames of a traceback or of a stack that `faulthandler` printed, in the order printed."""
+    return [Frame(file, int(line), function) for file, line, function in _PRINTED_FRAME.findall(text)]
+
+
 def place(frames: Sequence[Frame]) -> str | None:
     """The user's own innermost line, and the library call under it. `frames` has the outermost first."""
     frames = [frame for frame in frames if not _ENTRY.search(frame.file)]
@@ -42,3 +49,8 @@ def place(frames: Sequence[Frame]) -> str | None:
 
 def is_in_collective(frames: Sequence[Frame]) -> bool:
     return bool(frames and _COLLECTIVE.search(frames[-1].file) and not _NOT_WAITING.fullmatch(frames[-1].function))
+
+
+def is_in_backward(frames: Sequence[Frame]) -> bool:
+    """There a rank either computes, or waits for the others' gradients."""
+    return bool(frames and _BACKWARD.search(frames[-1].file))

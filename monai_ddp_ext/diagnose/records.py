@@ -3,13 +3,16 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from monai_ddp_ext.diagnose.causes import is_peer_error
-from monai_ddp_ext.diagnose.places import Frame
+from monai_ddp_ext.diagnose.places import Frame, frames_in
 from monai_ddp_ext.diagnose.stalls import Sighting, Stall
 
-_RERAISED = re.compile(r"Caught \w+ in .*?Original Traceback.*\n(?=[\w.]+(Error|Exception)\b)", re.DOTALL)
+_TRACEBACK = "Traceback (most recent call last):"
+_ERROR_LINE = re.compile(r"^[A-Za-z_][\w.<>]*(: |$)", re.MULTILINE)
+_FROM_GROUP = re.compile(r"(RuntimeError|torch\.distributed\.\w+): (?!DataLoader worker|Pin memory)")
 
 
 @dataclass(frozen=True)
@@ -21,21 +24,25 @@ class Link:
     frames: list[Frame] = field(default_factory=list)
 
     @property
+    def original(self) -> "Link":
+        """An error from a data loader or `mp.spawn` only quotes the traceback of the real one."""
+        first = self.text.partition("The above exception was the direct cause")[0]
+        _, found, quoted = first.rpartition(_TRACEBACK)
+        error = _ERROR_LINE.search(quoted.lstrip("\n")) if found else None
+        if error is None:
+            return self
+        return Link(self.link, error.string[error.start() :].strip(), frames_in(quoted) or self.frames)
+
+    @property
     def headline(self) -> str:
-        """The type and message, on one line. A data loader's error holds the traceback of the real one."""
-        reraised = _RERAISED.search(self.text)
-        text = self.text[reraised.end() :] if reraised and "direct cause" not in self.text else self.text
-        if "direct cause" in self.text:
-            before = self.text.partition("\n\nThe above exception was the direct cause")[0]
-            text = before[inner.end() :] if (inner := _RERAISED.search(before)) else text
-        text = " ".join(text.partition("\nException raised from ")[0].split())
+        """The real error's type and message, on one line."""
+        text = " ".join(self.original.text.partition("\nException raised from ")[0].split())
         return text if len(text) <= 400 else f"{text[:400]} ..."
 
     @property
     def traceback(self) -> str:
-        lines = [f'  File "{file}", line {line}, in {function}\n    {Frame(file, line, function).source}\n'
-                 for file, line, function in self.frames[-6:]]  # fmt: skip
-        return f"Traceback (most recent call last):\n{''.join(lines)}{self.text}\n"
+        frames = (f'  File "{at.file}", line {at.line}, in {at.function}\n    {at.source}\n' for at in self.frames[-6:])
+        return f"{_TRACEBACK}\n{''.join(frames)}{self.text}\n"
 
 
 @dataclass(frozen=True)
@@ -70,10 +77,15 @@ class Raised:
         earlier = Raised(self.time, rest, self.traceback) if rest else None
         return earlier.handled if earlier and is_peer_error(earlier.own[-1].traceback) else earlier
 
-    @property
+    @cached_property
     def is_echo(self) -> bool:
         """It only shows that another rank died, or was raised while dealing with that."""
         return any(is_peer_error(link.traceback) for link in self.chain)
+
+    @property
+    def is_from_group(self) -> bool:
+        """A connection to a data loader or a server can break in the same words as one to another rank."""
+        return any(_FROM_GROUP.match(link.text) for link in self.chain)
 
 
 @dataclass

@@ -133,7 +133,7 @@ def _worker(record: WorkerRecord) -> dict[str, Any]:
         "exit_code": code,
         "signal": signal_name(-code) if code and code < 0 else None,
         "error": error.own[-1].headline if error else None,
-        "place": place(error.own[-1].frames) if error else record.sighting and record.sighting.place,
+        "place": place(error.own[-1].original.frames) if error else record.sighting and record.sighting.place,
         "traceback": error.traceback if error else None,
         "stderr": record.stderr[-4000:] if state == "failed" and not error else None,
     }

@@ -9,7 +9,7 @@ from typing import Literal
 
 from monai_ddp_ext.diagnose import stalls
 from monai_ddp_ext.diagnose.causes import CAUSES, Cause, classify, is_peer_error
-from monai_ddp_ext.diagnose.places import Frame, place
+from monai_ddp_ext.diagnose.places import frames_in, place
 from monai_ddp_ext.diagnose.records import Outcome, Raised, WorkerRecord
 
 Status = Literal["failed", "stopped", "regrouped"]
@@ -22,7 +22,9 @@ _PASSING = re.compile(
 )
 _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 _FAULT_HANDLER = re.compile(r"Fatal Python error: .*", re.DOTALL)
-_CRASH_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*?)\r?$', re.MULTILINE)
+_NATIVE_FRAME = re.compile(r"(\[rank\d+\]:)?\s*(frame #\d+|Exception raised from|$)")
+# A process is seen to be dead only after its connections have closed, and its peers may be quicker to complain.
+_HEAD_START = {-signal.SIGKILL: 0.5, -signal.SIGBUS: 0.5} if hasattr(signal, "SIGKILL") else {}
 _SAME_STEPS = "Every worker must run the same number of steps and make the same collective calls."
 
 
@@ -49,10 +51,11 @@ class _Weight(IntEnum):
     REAL = 0
     NODE_GONE = 1
     HELD_BACK = 2  # an error that was on its way out through a `finally` block
-    STALL = 3
+    OWN_CONNECTION = 3  # worded like an echo, but the connection was to a loader or a server
     LEFT_EARLY = 4
-    TIMEOUT = 5
-    ECHO = 6
+    STALL = 5
+    TIMEOUT = 6
+    ECHO = 7
 
 
 _Suspect = tuple[_Weight, float, Verdict]
@@ -62,8 +65,7 @@ def root_cause(outcome: Outcome) -> Verdict | None:
     """None if every worker finished."""
     own = outcome.endings[outcome.node]
     if own.kind == "stopped":
-        evidence = f"The job received {signal_name(own.signal or signal.SIGTERM)}."
-        return Verdict("killed", "stopped on request", None, evidence, "Start it again to go on.", status="stopped")
+        return stopped(own.signal or signal.SIGTERM)
     if own.kind == "broke":
         return _from_launcher(own.error)
     if own.kind == "vanished":
@@ -79,9 +81,12 @@ def root_cause(outcome: Outcome) -> Verdict | None:
     if not suspects:
         return Verdict.of("interconnect", None, "The nodes lost touch with each other, though no worker failed.")
     weight, _, verdict = min(suspects, key=lambda suspect: suspect[:2])
-    if weight >= _Weight.TIMEOUT:
-        return _from_bystanders(outcome, weight, verdict)
-    return verdict
+    return _from_bystanders(outcome, weight, verdict) if weight >= _Weight.TIMEOUT else verdict
+
+
+def stopped(number: int) -> Verdict:
+    evidence = f"The job received {signal_name(number)}."
+    return Verdict("killed", "stopped on request", None, evidence, "Start it again to go on.", status="stopped")
 
 
 def signal_name(number: int) -> str:
@@ -90,34 +95,40 @@ def signal_name(number: int) -> str:
 
 def _suspects(record: WorkerRecord, outcome: Outcome) -> Iterator[_Suspect]:
     if error := record.error:
-        if error.is_echo:
-            yield _Weight.ECHO, error.time, Verdict.of("interconnect", None, error.own[-1].headline)
-            if error.handled:
-                yield _Weight.HELD_BACK, error.time, _from_error(error.handled, record)
+        verdict = _from_error(error, record)
+        if not error.is_echo:
+            weight = _weight(verdict)
+        elif error.is_from_group and len(outcome.records) > 1:
+            weight, verdict = _Weight.ECHO, Verdict.of("interconnect", None, error.own[-1].headline)
         else:
-            verdict = _from_error(error, record)
-            yield _weight(verdict), error.time, verdict
-            if _weight(verdict) == _Weight.TIMEOUT and error.handled:
-                yield _Weight.HELD_BACK, error.time, _from_error(error.handled, record)
-    elif record.exit_code and not record.ended_by_us:
-        words = _last_words(record)
-        if record.exit_code != -signal.SIGKILL and is_peer_error(words):
-            yield _Weight.ECHO, record.ended or 0, Verdict.of("interconnect", None, _telling_line(words))
+            weight = _Weight.OWN_CONNECTION
+        yield weight, error.time, verdict
+        if weight >= _Weight.TIMEOUT and error.handled:
+            yield _Weight.HELD_BACK, error.time, _from_error(error.handled, record)
+    elif (code := record.exit_code) and not record.ended_by_us:
+        words, moment = _last_words(record), (record.ended or 0) - _HEAD_START.get(code, 0)
+        if code not in _HEAD_START and len(outcome.records) > 1 and is_peer_error(words):
+            yield _Weight.ECHO, moment, Verdict.of("interconnect", None, _telling_line(words))
         else:
             verdict = _from_exit(record, words)
-            yield _weight(verdict), record.ended or 0, verdict
-    elif record.pending and not record.pending.is_echo and _is_held_back(record):
+            yield _weight(verdict), moment, verdict
+    elif record.pending and not record.pending.is_echo and _all_wait(outcome):
+        # Ranks also do ordinary work inside `except` blocks, so this counts only if nobody else holds things up.
         yield _Weight.HELD_BACK, record.pending.time, _from_error(record.pending, record)
-    elif record.returned or (record.exit_code == 0 and not record.ended_by_us):
-        left = record.returned or record.ended or 0
-        if any(other.error and other.error.time > left for other in outcome.records) or record.exit_code == 0:
-            evidence = f"Worker {record.rank} ended without an error while the others still waited for it."
-            yield _Weight.LEFT_EARLY, left, Verdict("hang", "it left early", record.rank, evidence, _SAME_STEPS)
+    elif (left := record.returned or (record.ended if not record.ended_by_us else None)) and _was_missed(outcome):
+        evidence = f"Worker {record.rank} ended without an error while the others still waited for it."
+        yield _Weight.LEFT_EARLY, left, Verdict("hang", "it left early", record.rank, evidence, _SAME_STEPS)
 
 
-def _is_held_back(record: WorkerRecord) -> bool:
-    """Ranks also do ordinary work inside `except` blocks, such as building a cache that was not found."""
-    return bool(record.sighting and record.sighting.in_collective)
+def _all_wait(outcome: Outcome) -> bool:
+    """Every rank that was still in its script stood in a collective call."""
+    standing = [record.sighting for record in outcome.records if record.sighting and not record.returned]
+    return bool(standing) and all(each.may_be_waiting and each.stopped is None for each in standing)
+
+
+def _was_missed(outcome: Outcome) -> bool:
+    has_hung = any(ending.stall for ending in outcome.endings)
+    return _all_wait(outcome) if has_hung else any(ending.kind == "failed" for ending in outcome.endings)
 
 
 def _weight(verdict: Verdict) -> _Weight:
@@ -182,10 +193,10 @@ def _from_error(error: Raised, record: WorkerRecord) -> Verdict:
     lines = [link.headline]
     if innermost.text.startswith("SystemExit"):
         lines += [line for line in [_telling_line(_last_words(record))] if line not in innermost.text]
-    if where := place(link.frames):
+    if where := place(link.original.frames):
         lines.append(f"at {where}")
     verdict = Verdict.of(cause, record.rank, "\n".join(lines))
-    passes = cause.name == "exception" and any(_PASSING.search(each.headline) for each in own)
+    passes = cause.name == "exception" and (error.is_echo or any(_PASSING.search(each.headline) for each in own))
     return replace(verdict, transient=True) if passes else verdict
 
 
@@ -195,7 +206,9 @@ def _from_exit(record: WorkerRecord, words: str) -> Verdict:
     # A shell between us and the script reports a signal as 128 plus its number.
     number = -code if code < 0 else code - 128 if 128 < code < 128 + 32 else None
     name = signal_name(number) if number else None
-    evidence = f"It was killed by {name} ({signal.strsignal(number)})." if number else f"It exited with code {code}."
+    evidence = (
+        f"It got {name} (signal {number}: {signal.strsignal(number)})." if number else f"It exited with code {code}."
+    )
     if name == "SIGKILL":
         if record.memory_ran_out:
             return Verdict.of("host_out_of_memory", record.rank, "The kernel killed it (SIGKILL) for lack of memory.")
@@ -206,9 +219,7 @@ def _from_exit(record: WorkerRecord, words: str) -> Verdict:
         return Verdict("killed", f"ended by {name}", record.rank, evidence, remedy)
 
     dump = _FAULT_HANDLER.search(record.stderr) if number else None
-    frames = [
-        Frame(file, int(line), function) for file, line, function in _CRASH_FRAME.findall(dump[0] if dump else "")
-    ]
+    frames = frames_in(dump[0]) if dump else []
     at = f"\nat {where}" if (where := place(frames[::-1])) else ""
     if name == "SIGBUS":
         # Other jobs share /dev/shm, and a mapped file on a file server gives the same signal.
@@ -235,13 +246,13 @@ def _from_launcher(traceback: str) -> Verdict:
 
 
 def _last_words(record: WorkerRecord) -> str:
-    """The end of the error stream, without the stack that Python prints on a crash."""
-    return _FAULT_HANDLER.sub("", record.stderr)
+    """The end of the error stream, without the stacks that C++ and Python print on a crash."""
+    lines = re.split(r"[\r\n]", _FAULT_HANDLER.sub("", record.stderr))
+    return "\n".join([line for line in lines if not _NATIVE_FRAME.match(line)][-12:])[-3900:]
 
 
 def _telling_line(text: str, cause: Cause | None = None) -> str:
-    lines = [line.strip() for line in re.split(r"[\r\n]", text) if line.strip()]
-    lines = [line for line in lines if not re.match(r"(\[rank\d+\]:\s*)?(frame #\d+|Exception raised from)", line)]
+    lines = [line.strip() for line in text.splitlines() if not _NATIVE_FRAME.match(line)]
     if cause:
         lines = [line for line in lines if (found := classify(line)) and found.name == cause.name][:1] or lines
     return lines[-1][:400] if lines else ""

@@ -4,11 +4,11 @@ A job is hung when no rank has made progress for the whole limit, and no rank ha
 that waits for another does not count: waiting on NCCL keeps a core busy.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from monai_ddp_ext.diagnose.places import Frame, is_in_collective, place
+from monai_ddp_ext.diagnose.places import Frame, is_in_backward, is_in_collective, place
 
 # Seconds, where the user set no timeout.
 _STOPPED_LIMIT, _LEAST_LIMIT, _SUSPICION = 15.0, 60.0, 300.0
@@ -24,6 +24,8 @@ class Sighting:
     """Since its last beat or collective call."""
     without_work: float = 0.0
     """Since it, or a process under it, last computed or did I/O."""
+    without_moving: float = 0.0
+    """Since it came to the line where it stands."""
     stopped: float | None = None
     stopped_child: int | None = None
     step: float | None = None
@@ -31,11 +33,20 @@ class Sighting:
     collectives: dict[str, int] = field(default_factory=dict)
     """How many collective calls it has started, by process group."""
     in_collective: bool = False
+    in_backward: bool = False
+    is_mute: bool = False
+    """It does not answer: compiled code holds the interpreter lock."""
     place: str | None = None
 
     @classmethod
     def at(cls, frames: Sequence[Frame], **facts: Any) -> "Sighting":
-        return cls(in_collective=is_in_collective(frames), place=place(frames), **facts)
+        return cls(
+            in_collective=is_in_collective(frames), in_backward=is_in_backward(frames), place=place(frames), **facts
+        )
+
+    @property
+    def may_be_waiting(self) -> bool:
+        return self.in_collective or self.in_backward
 
     def is_ahead_of(self, other: "Sighting") -> bool:
         return any(count > other.collectives.get(group, count) for group, count in self.collectives.items())
@@ -65,7 +76,8 @@ def judge(sightings: Sequence[Sighting], timeout: float | str) -> Stall | None:
 
     limit, active = _limit(sightings, timeout), _not_waiting(sightings)
     quiet = min(sighting.without_progress for sighting in sightings)
-    idle = min((sighting.without_work for sighting in active), default=quiet)
+    arrivals = [sighting.without_moving for sighting in sightings if sighting.in_collective]
+    idle = min([*(sighting.without_work for sighting in active), *arrivals], default=quiet)
     if limit is not None and min(quiet, idle) >= limit:
         stall = awaited(sightings)
         return Stall(stall.rank, f"No progress for {quiet:.0f} s. {stall.evidence}")
@@ -73,7 +85,7 @@ def judge(sightings: Sequence[Sighting], timeout: float | str) -> Stall | None:
         stall = awaited(sightings)
         advice = "If this is a hang, stop the job; a hang timeout would end it by itself."
         return Stall(stall.rank, f"No progress or work for {quiet:.0f} s. {stall.evidence} {advice}", is_certain=False)
-    if quiet >= max(limit or 0, _SUSPICION if timeout == "auto" else 0) and 0 < len(active) < len(sightings):
+    if quiet >= max(limit or 0, _SUSPICION if timeout == "auto" else _LEAST_LIMIT) and 0 < len(active) < len(sightings):
         busy = min(active, key=lambda sighting: sighting.without_work)
         if busy.without_work < 2 * period(timeout):
             where = f" at {busy.place}" if busy.place else ""
@@ -84,20 +96,25 @@ def judge(sightings: Sequence[Sighting], timeout: float | str) -> Stall | None:
 
 def awaited(sightings: Sequence[Sighting]) -> Stall:
     """Who holds up workers that are known not to be getting anywhere."""
-    candidates = [each for each in sightings if each.stopped is not None or each.stopped_child]
-    candidates = candidates or _not_waiting(sightings) or list(sightings)
-    candidates = [each for each in candidates if not any(map(each.is_ahead_of, candidates))] or candidates
-    others = [each for each in sightings if each not in candidates]
-    if len(candidates) > 1 and not others:
-        places = {each.place: each for each in reversed(candidates)}
-        if len(places) == 1:
-            return Stall(None, f"Every worker {_state(candidates[0])}.")
-        return Stall(None, " ".join(f"Worker {each.rank} {_state(each)}." for each in list(places.values())[::-1][:3]))
-    text = " ".join(f"Worker {each.rank} {_state(each)}." for each in candidates[:2])
-    if others:
-        who = f"Worker {others[0].rank} waits" if len(others) == 1 else f"{len(others)} workers wait"
-        text += f" {who} for {'it' if len(candidates) == 1 else 'them'}."
-    return Stall(candidates[0].rank, text)
+    candidates = list(sightings)
+    clues: list[Callable[[Sighting], object]] = [
+        lambda each: each.stopped is not None or each.stopped_child,
+        lambda each: not each.may_be_waiting,
+        lambda each: not any(map(each.is_ahead_of, candidates)),
+        lambda each: each.is_mute,
+        lambda each: 2 * sum(other.place == each.place for other in candidates) < len(candidates),
+    ]
+    for clue in clues:
+        candidates = list(filter(clue, candidates)) or candidates
+
+    waiting = [each for each in sightings if each not in candidates]
+    if len(candidates) > 1 and not waiting and len({each.place for each in candidates}) == 1:
+        return Stall(None, f"Every worker {_state(candidates[0])}.")
+    text = "\n".join(f"Worker {each.rank} {_state(each)}." for each in candidates[:3])
+    if not waiting:
+        return Stall(candidates[0].rank if len(candidates) == 1 else None, text)
+    who = f"Worker {waiting[0].rank} waits" if len(waiting) == 1 else f"{len(waiting)} workers wait"
+    return Stall(candidates[0].rank, f"{text}\n{who} for {'it' if len(candidates) == 1 else 'them'}.")
 
 
 def _limit(sightings: Sequence[Sighting], timeout: float | str) -> float | None:

@@ -15,7 +15,7 @@ _LEAST_CPU_SHARE, _LEAST_CPU_SECONDS, _WINDOW = 0.03, 0.035, 5.0
 class Activity:
     def __init__(self, pid: int) -> None:
         self._process = psutil.Process(pid)
-        self._since, self._cpu, self._io = time.monotonic(), 0.0, 0
+        self._since, self._cpu, self.bytes_moved = time.monotonic(), 0.0, 0
         self._was_runnable = False
         self.stopped_child: int | None = None
 
@@ -38,10 +38,10 @@ class Activity:
         # On a crowded machine, a process that wants the CPU may get next to none of it.
         runnable, was_runnable = psutil.STATUS_RUNNING in states, self._was_runnable
         computed = abs(cpu - self._cpu) >= max(_LEAST_CPU_SECONDS, _LEAST_CPU_SHARE * (now - self._since))
-        worked = computed or io != self._io or psutil.STATUS_DISK_SLEEP in states or (runnable and was_runnable)
+        worked = computed or io != self.bytes_moved or psutil.STATUS_DISK_SLEEP in states or (runnable and was_runnable)
         self._was_runnable = runnable
         if worked or now - self._since > _WINDOW:
-            self._since, self._cpu, self._io = now, cpu, io
+            self._since, self._cpu, self.bytes_moved = now, cpu, io
         return worked
 
     def _family(self) -> list[psutil.Process]:

@@ -23,48 +23,19 @@ from monai_ddp_ext.launch.watch import Order, Watch
 
 
 class Agent:
-    def __init__(self, supervisor: Connection, supervisor_pid: int) -> None:
-        self._supervisor, self._supervisor_pid = supervisor, supervisor_pid
-        self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
+    def __init__(self, supervisor: Connection, supervisor_pid: int, lifeline: int) -> None:
+        self._supervisor, self._supervisor_pid, self._lifeline = supervisor, supervisor_pid, lifeline
+        self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
         self._stop_signal: int | None = None
         self._has_workers = False
 
     def serve(self, flags: list[str]) -> NoReturn:
+        """Elastic gets a thread of its own, where it leaves the signal handlers alone and may block."""
         processes.adopt_orphans()
-        self._note_signals()
-        threading.Thread(target=self._listen, daemon=True).start()
-        stderr = _silence_elastic()
-        try:
-            from monai_ddp_ext.launch.elastic import Elastic
-
-            elastic = Elastic(flags)
-            while order := self._orders.get():
-                elastic.meet(order.command, len(order.envs), order.attempt)
-                self._has_workers = True
-                outcome = Watch(elastic, order, stderr, lambda text: self._send("warning", text)).run(self._stopping)
-                self._has_workers = False
-                self._send("outcome", asdict(outcome))
-        except UsageError as failure:
-            self._send("refusal", str(failure))
-        except Exception:
-            self._send("breakdown", traceback.format_exc())
-        self._exit()
-
-    def _note_signals(self) -> None:
-        """A scheduler signals every process of a job, not only the supervisor."""
-
-        def note(number: int, _: object) -> None:
-            self._stop_signal = self._stop_signal or number
-
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
-                signal.signal(number, note)
-        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "none"
-
-    def _stopping(self) -> int | None:
-        return self._stop_signal
-
-    def _listen(self) -> None:
+                signal.signal(number, self._note_stop)  # a scheduler signals every process of a job
+        threading.Thread(target=self._run_attempts, args=(flags, _silence_elastic()), daemon=True).start()
         # A process that the supervisor's host forked can hold the socket open, so the parent is checked too.
         with suppress(EOFError, OSError):
             while os.getppid() == self._supervisor_pid:
@@ -74,19 +45,42 @@ class Agent:
                 if self._supervisor.poll(0.1):
                     kind, content = self._supervisor.recv()
                     if kind == "stop":
-                        self._stop_signal = content
+                        self._note_stop(content)
                     else:
                         self._orders.put(Order(**content))
-        self._exit()
+        processes.kill_all(processes.descendants)
+        processes.reap_orphans()
+        os._exit(0)
+
+    def _note_stop(self, number: int, _: object = None) -> None:
+        self._stop_signal = self._stop_signal or number
+
+    def _run_attempts(self, flags: list[str], stderr: int) -> None:
+        try:
+            from monai_ddp_ext.launch.elastic import Elastic
+
+            elastic = Elastic(flags)
+            while True:
+                order = self._orders.get()
+                os.environ.update(order.envs[0])
+                if elastic.meeting_place:
+                    self._send("meeting", elastic.meeting_place)
+                elastic.meet(order.command, len(order.envs), order.attempt)
+                self._has_workers = True
+                watch = Watch(elastic, order, stderr, self._lifeline, lambda text: self._send("warning", text))
+                outcome = watch.run(lambda: self._stop_signal)
+                if all(ending.kind == "finished" for ending in outcome.endings):
+                    elastic.close()
+                self._send("outcome", asdict(outcome))
+                self._has_workers = False
+        except UsageError as failure:
+            self._send("refusal", str(failure))
+        except BaseException:
+            self._send("breakdown", traceback.format_exc())
 
     def _send(self, kind: str, content: Any) -> None:
         with suppress(OSError):
             self._supervisor.send((kind, content))
-
-    def _exit(self) -> NoReturn:
-        processes.kill_all(processes.descendants)
-        processes.reap_orphans()
-        os._exit(0)
 
 
 def _silence_elastic() -> int:
@@ -99,4 +93,5 @@ def _silence_elastic() -> int:
 
 
 def main() -> None:
-    Agent(Connection(int(sys.argv[1])), int(sys.argv[2])).serve(sys.argv[3:])
+    end, supervisor_pid, lifeline = map(int, sys.argv[1:4])
+    Agent(Connection(end), supervisor_pid, lifeline).serve(sys.argv[4:])

@@ -43,4 +43,4 @@ def inherited() -> socket.socket | None:
 def post(end: socket.socket, **message: Any) -> None:
     """Send one datagram. Nobody ever waits for a reader that has stopped or gone."""
     with suppress(OSError):
-        end.send(json.dumps(message).encode(), socket.MSG_DONTWAIT)
+        end.send(json.dumps(message, ensure_ascii=False).encode(errors="backslashreplace"), socket.MSG_DONTWAIT)

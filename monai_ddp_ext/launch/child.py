@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import socket
 import statistics
@@ -15,7 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import IO
 
-from monai_ddp_ext.diagnose.places import Frame
+from monai_ddp_ext.diagnose.places import Frame, frames_in, is_in_collective
 from monai_ddp_ext.diagnose.records import Raised, WorkerRecord
 from monai_ddp_ext.diagnose.stalls import Sighting
 from monai_ddp_ext.launch import channel, processes, witness
@@ -23,7 +22,7 @@ from monai_ddp_ext.launch.activity import Activity
 from monai_ddp_ext.launch.output import ErrorStream
 from monai_ddp_ext.launch.progress import DONE
 
-_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*?)\r?$', re.MULTILINE)
+_BULK_BYTES = 2**20
 
 
 class Child:
@@ -34,10 +33,11 @@ class Child:
         record: WorkerRecord,
         stdout: IO[str] | None,
         stderr: ErrorStream,
+        lifeline: int,
     ) -> None:
         self._end, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 * channel.LARGEST_MESSAGE)
-        lifeline, self._lifeline = os.pipe()
+        lifeline = processes.branch(lifeline)
         try:
             self.process = subprocess.Popen(
                 argv,
@@ -54,7 +54,7 @@ class Child:
             stderr.start()
         self._stderr, self._activity = stderr, Activity(self.process.pid)
         self.record = replace(record, pid=self.process.pid)
-        self._started = self._progressed = self._worked = self._ran = self._answered = time.monotonic()
+        self._started = self._progressed = self._worked = self._moved = self._ran = self._answered = time.monotonic()
         self._last_beat: float | None = None
         self._steps: deque[float] = deque(maxlen=50)
         self._frames: list[Frame] = []
@@ -79,7 +79,7 @@ class Child:
 
     def update(self) -> None:
         exit_time = self._exit_time  # read first: what a worker said before it ended is in the socket by then
-        with suppress(OSError):
+        with suppress(OSError, json.JSONDecodeError):
             while data := self._end.recv(2 * channel.LARGEST_MESSAGE, socket.MSG_DONTWAIT):
                 self._take(json.loads(data))
         if exit_time and self.is_running:
@@ -101,8 +101,8 @@ class Child:
                 frames = [Frame(*frame) for frame in message["frames"]]
                 if message["collectives"] != self._collectives:
                     self._progressed = now
-                elif frames != self._frames and self._frames:
-                    self._worked = now
+                if frames != self._frames:
+                    self._moved = now
                 self._frames, self._collectives = frames, message["collectives"]
                 self.has_answered, self._answered, self._dumped = True, now, False
                 if not record.ended_by_us:
@@ -125,8 +125,11 @@ class Child:
         now = time.monotonic()
         if not self._activity.is_stopped():
             self._ran = now
+        moved = self._activity.bytes_moved
         if self._activity.has_worked():
             self._worked = now
+        if is_in_collective(self._frames) and self._activity.bytes_moved - moved >= _BULK_BYTES:
+            self._progressed = now  # one long transfer
 
     def dump_stack(self) -> None:
         """For a worker that cannot answer. It prints, so this is done only once it is taken for stuck."""
@@ -135,8 +138,7 @@ class Child:
             self.process.send_signal(witness.stack_signal())
             time.sleep(0.3)
             _, found, dump = self._stderr.tail().rpartition("(most recent call first):")
-            frames = _DUMPED_FRAME.findall(dump) if found else []
-            self._frames = [Frame(file, int(line), function) for file, line, function in reversed(frames)]
+            self._frames = frames_in(dump)[::-1] if found else []
 
     def forgive(self) -> None:
         """Start the clocks again, after a time in which the agent itself did not run."""
@@ -144,16 +146,18 @@ class Child:
 
     def sighting(self) -> Sighting:
         now = time.monotonic()
-        is_fresh = self.has_answered or self._dumped or now - self._answered < 1
+        is_mute = not self.has_answered and now - self._answered > 0.4
         return Sighting.at(
-            self._frames if is_fresh else [],
+            self._frames if self._dumped or not is_mute else [],
             rank=self.record.rank,
             without_progress=now - self._progressed,
-            without_work=now - max(self._worked, self._progressed),
+            without_work=now - max(self._worked, self._moved, self._progressed),
+            without_moving=now - self._moved,
             stopped=now - max(self._ran, self._progressed) if self._activity.is_stopped() else None,
             stopped_child=self._activity.stopped_child,
             step=(statistics.median(self._steps) if self._steps else 0.0) if self._last_beat else None,
-            collectives=self._collectives,
+            collectives=self._collectives if self.has_answered else {},
+            is_mute=is_mute,
         )
 
     def signal(self, number: int) -> None:
@@ -169,5 +173,4 @@ class Child:
         self.update()
         self.record.stderr = self._stderr.finish()
         self._end.close()
-        os.close(self._lifeline)
         return self.record

@@ -50,6 +50,7 @@ class Elastic:
         if self._is_alone and max_nodes > 1:
             raise UsageError("--standalone is for one node. For several, give --rdzv-endpoint or --master-addr.")
         self.is_static = self._is_alone or args.rdzv_backend == "static"
+        self.meeting_place = self._config.rdzv_endpoint if max_nodes > 1 else None
         self._handler: RendezvousHandler | None = None
         self._own_store: Store | None = None
         self._agent: Any = None
@@ -111,7 +112,8 @@ class Elastic:
         for tail in self._agent._pcontext._tail_logs if self._agent._pcontext else ():
             tail.stop()
 
-    def leave(self) -> None:
+    def close(self) -> None:
+        """Tell nodes that wait to join that the job is done."""
         if self._handler:
             self._handler.shutdown()
 

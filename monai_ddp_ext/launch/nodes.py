@@ -22,6 +22,7 @@ class Nodes:
         self._store, self._node, self._count_waiting = store, node, count_waiting
         self._heard = dict.fromkeys(self.others, time.monotonic())
         self._published: Message = {}
+        self._exchanged = time.monotonic()
         self._closed = False
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._exchange, daemon=True)
@@ -39,6 +40,9 @@ class Nodes:
             for node, state in self.others.items()
             if "records" not in state and (self.store_is_gone or now - self._heard[node] > seconds)
         ]
+
+    def has_store(self, within: float) -> bool:
+        return not self.store_is_gone and time.monotonic() - self._exchanged < within
 
     def forgive(self) -> None:
         self._heard = dict.fromkeys(self.others, time.monotonic())
@@ -69,6 +73,7 @@ class Nodes:
                         if self.others[node]["tick"] != known.get("tick"):
                             self._heard[node] = time.monotonic()
                 self.newcomers = self._count_waiting()
+                self._exchanged = time.monotonic()
                 self._wake.wait(_PERIOD)
         except Exception:  # each rendezvous back end has errors of its own
             self.store_is_gone = True

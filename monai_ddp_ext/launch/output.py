@@ -4,7 +4,7 @@ import os
 import threading
 from contextlib import suppress
 
-_KEPT_BYTES = 8000
+_KEPT_BYTES = 2**15
 
 
 class ErrorStream:

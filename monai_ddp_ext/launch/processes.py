@@ -21,10 +21,15 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def kill_group_on_close(read_end: int, group: int) -> None:
-    """Have the kernel kill a process group that holds this pipe, as soon as our end of it closes.
+def branch(lifeline: int) -> int:
+    """Another reading end of the pipe `lifeline`, with settings of its own."""
+    return os.open(f"/proc/self/fd/{lifeline}", os.O_RDONLY) if sys.platform == "linux" else os.dup(lifeline)
 
-    That needs no code to run in either process, so it works after SIGKILL here, and on a stopped or stuck worker.
+
+def kill_group_on_close(read_end: int, group: int) -> None:
+    """Have the kernel kill a process group that holds this end of a pipe, as soon as the last writing end closes.
+
+    No code needs to run for that, so it works when all writers got SIGKILL, and on a stopped or stuck worker.
     """
     if sys.platform == "linux":
         import fcntl

@@ -28,8 +28,8 @@ def beat(phase: str) -> None:
 
 
 def attempt() -> int:
-    """How often this job has been restarted: 0 on the first try."""
-    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0)
+    """How often this job has been restarted: 0 on the first try, and unsupervised."""
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0) if channel.JOB_MARK in os.environ else 0
 
 
 @cache

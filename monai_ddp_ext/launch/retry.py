@@ -9,7 +9,7 @@ _FIRST_BEATS, _FIRST_SECONDS = 10, 600
 
 
 def crowded_gpu(verdict: Verdict, outcome: Outcome, placement: Placement, now: Inventory) -> Gpu | None:
-    """The GPU on which a worker of this node ran out of memory, if another job holds part of it now that ours is gone."""
+    """This node's GPU that ran out of memory, if another job holds part of it now that ours is gone."""
     record = outcome.record(verdict.rank)
     if verdict.cause != "gpu_out_of_memory" or not placement.gpus or record is None or record.node != outcome.node:
         return None
@@ -28,5 +28,5 @@ def elsewhere(gpu: Gpu, verdict: Verdict, outcome: Outcome, placement: Placement
 
 def advice(gpu: Gpu, now: Inventory) -> str:
     others = ",".join(str(other.index) for other in now.gpus if not other.is_shared)
-    remedy = f'Train on the others with "gpus": "{others}", or free {gpu}.' if others else f"Free {gpu}."
+    remedy = f'Train on the others with "gpus": "{others}" (or --gpus {others}), or free it.' if others else "Free it."
     return f"Another job uses {gpu}, which has {gpu.memory} without this one. {remedy}"

@@ -28,6 +28,9 @@ class StateDir:
         except OSError as failure:
             raise UsageError(f"The state folder cannot be used: {failure}. Choose another, or free space.") from None
         self._reserve = self._own / "space_for_report"
+
+    def reserve_space(self) -> None:
+        """So that the report can be written after the job has filled the disk."""
         with suppress(OSError):
             self._reserve.write_bytes(os.urandom(_RESERVED_BYTES))  # zeros might be compressed to nothing
 

@@ -7,24 +7,23 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from monai_ddp_ext.devices import Placement, inventory
 from monai_ddp_ext.diagnose.preflight import cheap_checks
-from monai_ddp_ext.diagnose.records import Ending, Outcome
+from monai_ddp_ext.diagnose.records import Outcome
 from monai_ddp_ext.diagnose.report import Attempt, Report
-from monai_ddp_ext.diagnose.root_cause import Verdict, root_cause
+from monai_ddp_ext.diagnose.root_cause import Verdict, root_cause, stopped
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.launch import channel, retry
-from monai_ddp_ext.launch.agent_link import AgentLink
+from monai_ddp_ext.launch.agent_link import PAUSE_AFTER_SIGNAL, AgentLink
 from monai_ddp_ext.launch.job import Job
 from monai_ddp_ext.launch.state_dir import StateDir
 from monai_ddp_ext.launch.stopping import StopRequests
 
 logger = logging.getLogger(__name__)
 
-# MONAI Label's Stop kills the workers first and the supervisor a moment later, and schedulers signal in any order.
-_PAUSE_AFTER_SIGNAL = 1.0
-_RUN_STATUS = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
+_RUN_STATUS: dict[str, Any] = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 
 
 def supervise(job: Job) -> Report:
@@ -38,39 +37,41 @@ def supervise(job: Job) -> Report:
         stop = cleanup.enter_context(StopRequests(job))
         folder = StateDir(job.state_dir)
         cleanup.callback(folder.tidy)
-        report = _attempt_until_done(job, folder.path, stop)
+        report = _attempt_until_done(job, folder, stop)
         _close_runs(folder.path, report)
         return replace(report, path=folder.write(report))
 
 
-def _attempt_until_done(job: Job, folder: Path, stop: StopRequests) -> Report:
+def _attempt_until_done(job: Job, folder: StateDir, stop: StopRequests) -> Report:
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, OSError, ValueError):
             stream.flush()
-    env, placement, report, restarts = _environment(job, folder), job.placement, Report(), 0
+    env, report, restarts = environment(job, folder.path), Report(), 0
     agent = AgentLink(job, env)
     try:
-        _check_machine(folder, placement)
+        if obstacle := _check_machine(job, folder.path):
+            return report.after(Attempt(time.time(), 0, obstacle, ()))
+        folder.reserve_space()
         while True:
             started = time.time()
-            outcome = agent.run(len(report.attempts), placement, stop)
+            outcome = agent.run(job, len(report.attempts), restarts < job.max_restarts, stop)
             verdict = root_cause(outcome)
             if verdict and verdict.cause == "killed":
-                stop.sleep(_PAUSE_AFTER_SIGNAL)
+                stop.sleep(PAUSE_AFTER_SIGNAL)  # whoever killed a worker may be about to end us too
             if stop.signal and verdict:
-                verdict = root_cause(replace(outcome, endings=[Ending("stopped", signal=stop.signal)], node=0))
-            verdict, following = _what_next(verdict, outcome, placement)
+                verdict = stopped(stop.signal)
+            verdict, placement = _what_next(verdict, outcome, job.placement)
             report = report.after(Attempt.of(outcome, verdict, started))
-            if verdict is None or following is None:
+            if verdict is None or placement is None:
                 return report
             if verdict.status == "regrouped":
                 logger.info("%s Restarting the workers to take it in.", verdict.evidence)
             elif restarts < job.max_restarts:
                 restarts += 1
-                logger.warning("%s\nRestart %d of %d: %s.", report.account(), restarts, job.max_restarts, following)
+                logger.warning("%s\nRestart %d of %d: %s.", report.account(), restarts, job.max_restarts, placement)
             else:
                 return report
-            placement = following
+            job = replace(job, placement=placement)
             if not agent.is_usable:
                 agent = AgentLink(job, env)
     finally:
@@ -90,8 +91,8 @@ def _what_next(
     return verdict, placement if verdict.transient and outcome.can_meet_again else None
 
 
-def _environment(job: Job, folder: Path) -> dict[str, str]:
-    env = {**os.environ, **job.env, channel.STATE_DIR: str(folder), **job.placement.environment(0, job.show_spare_gpus)}
+def environment(job: Job, folder: Path) -> dict[str, str]:
+    env = {**os.environ, **job.env, channel.STATE_DIR: str(folder)}
     if job.placement.workers > 1:
         env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
     if job.setup:
@@ -99,15 +100,19 @@ def _environment(job: Job, folder: Path) -> dict[str, str]:
     return env
 
 
-def _check_machine(folder: Path, placement: Placement) -> None:
-    findings = cheap_checks(folder, placement.workers)
-    if errors := [finding.message for finding in findings if finding.level == "error"]:
-        raise UsageError("\n".join(errors))
-    for line in (*placement.notes, *(finding.message for finding in findings if finding.level == "warning")):
-        logger.warning(line)
+def _check_machine(job: Job, folder: Path) -> Verdict | None:
+    """Only a full disk refuses a job: the script may not need what else is wrong."""
+    for note in job.placement.notes:
+        logger.warning(note)
+    for finding in cheap_checks(folder if job.state_dir else Path(job.cwd or "."), job.placement.workers):
+        if job.state_dir and (finding.check, finding.level) == ("disk", "error"):
+            return Verdict.of("disk_full", None, finding.message)
+        if finding.level != "ok":
+            logger.warning(finding.message)
+    return None
 
 
 def _close_runs(folder: Path, report: Report) -> None:
     from monai_ddp_ext.tracking.closing import close_runs
 
-    close_runs(folder, _RUN_STATUS[report.status])  # type: ignore[arg-type]
+    close_runs(folder, _RUN_STATUS[report.status])

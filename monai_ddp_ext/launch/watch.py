@@ -5,6 +5,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import IO, TYPE_CHECKING, Any
 
@@ -23,7 +24,8 @@ if TYPE_CHECKING:
 _POLL = 0.05
 # Seconds. Together they stay under ten, the most from noticing a failure to reporting it.
 _WAIT_FOR_REAL_ERROR, _WAIT_FOR_ANSWERS, _WAIT_FOR_EXIT, _WAIT_FOR_HELPERS = 3.0, 0.5, 3.0, 0.5
-_SILENCE_AFTER_FAILURE, _SILENCE_WHILE_HEALTHY = 7.0, 30.0
+_SILENCE_AFTER_FAILURE, _SILENCE_WHILE_HEALTHY = 6.0, 30.0
+_SETTLE = 0.2  # for what happened at the same moment to reach us
 
 
 @dataclass
@@ -36,11 +38,14 @@ class Order:
     devices: list[str]
     hang_timeout: float | str
     stop_timeout: float
+    may_restart: bool
 
 
 class Watch:
-    def __init__(self, elastic: "Elastic", order: Order, stderr: int, warn: Callable[[str], None]) -> None:
-        self._elastic, self._order, self._stderr, self._warn = elastic, order, stderr, warn
+    def __init__(
+        self, elastic: "Elastic", order: Order, stderr: int, lifeline: int, warn: Callable[[str], None]
+    ) -> None:
+        self._elastic, self._order, self._stderr, self._lifeline, self._warn = elastic, order, stderr, lifeline, warn
         self._children: list[Child] = []
         self._warned: set[int | None] = set()
         self._period = stalls.period(order.hang_timeout)
@@ -48,15 +53,11 @@ class Watch:
 
     def run(self, stop_signal: Callable[[], int | None]) -> Outcome:
         elastic = self._elastic
-        try:
-            elastic.start_workers(self._start)
-        except BaseException:
-            processes.kill_all(processes.descendants)
-            raise
-        state = {"workers": [asdict(child.record) for child in self._children], "attempt": self._order.attempt}
+        elastic.start_workers(self._start)
+        state = {"workers": [asdict(child.record) for child in self._children], "may_restart": self._order.may_restart}
         self._nodes = Nodes(elastic.store, elastic.node, elastic.nodes, state, elastic.nodes_waiting)
         ending = self._watch(stop_signal)
-        self._nodes.publish(ending=asdict(ending))
+        self._nodes.publish(ending=asdict(ending), knows_cause=ending.kind in ("stopped", "hung", "regrouped"))
         if ending.kind == "stopped":
             self._end_workers(ending.signal or signal.SIGTERM, self._order.stop_timeout)
         elif ending.kind != "finished":
@@ -67,12 +68,13 @@ class Watch:
     def _start(
         self, local_rank: int, argv: Sequence[str], env: dict[str, str], out: IO[str] | None, err: IO[str] | None
     ) -> Any:
-        own_mask = {name: env[name] for name in ("CUDA_VISIBLE_DEVICES",) if env["LOCAL_RANK"] != str(local_rank)}
+        # What all workers share is in our own environment, where elastic's flags can act on it.
+        own = dict(self._order.envs[local_rank].items() - self._order.envs[0].items())
         record = WorkerRecord(
             int(env["RANK"]), local_rank, self._elastic.node, socket.gethostname(), self._order.devices[local_rank]
         )
         stream = ErrorStream(err.fileno() if err else self._stderr)
-        self._children.append(Child(argv, {**env, **self._order.envs[local_rank], **own_mask}, record, out, stream))
+        self._children.append(Child(argv, {**env, **own}, record, out, stream, self._lifeline))
         return self._children[-1].process
 
     def _watch(self, stop_signal: Callable[[], int | None]) -> Ending:
@@ -116,15 +118,14 @@ class Watch:
             if not child.has_progressed_within(self._period):
                 child.examine()
         stall = self._judge()
-        if stall is None or (not stall.is_certain and stall.rank in self._warned):
-            return None
-        for child in self._running():
-            child.dump_stack()
-        stall = self._judge()
-        if stall and not stall.is_certain:
+        if stall and stall.is_certain:
+            for child in self._running():
+                child.dump_stack()
+            return self._judge() or stall
+        if stall and stall.rank not in self._warned:
             self._warned.add(stall.rank)
             self._warn(stall.evidence)
-        return stall if stall and stall.is_certain else None
+        return None
 
     def _judge(self) -> stalls.Stall | None:
         own = [child.sighting() for child in self._running()]
@@ -138,7 +139,8 @@ class Watch:
 
     def _take_statements(self, ending: Ending) -> None:
         """Before we end the others: let the worker whose death was only echoed speak, and note where each stands."""
-        if ending.kind == "failed":
+        if ending.kind in ("failed", "followed"):
+            self._wait(lambda: not self._running(), _SETTLE)
             self._wait(self._knows_cause, _WAIT_FOR_REAL_ERROR)
         if ending.kind != "hung":
             for child in self._running():
@@ -152,9 +154,11 @@ class Watch:
 
     def _knows_cause(self) -> bool:
         errors = [child.record.error for child in self._children if child.has_failed]
-        return any(error is None or not error.is_echo for error in errors) or all(
-            child.has_failed or not child.is_running for child in self._children
-        )
+        if any(error is None or not error.is_echo for error in errors):
+            self._nodes.publish(knows_cause=True)
+            return True
+        all_have_spoken = all(child.has_failed for child in self._running())
+        return all_have_spoken or any(state.get("knows_cause") for state in self._nodes.others.values())
 
     def _end_workers(self, number: int, patience: float) -> None:
         """One that has reported its error is on its way out, printing and flushing."""
@@ -169,10 +173,8 @@ class Watch:
     def _sweep(self) -> list[WorkerRecord]:
         # Helpers that free shared memory end by themselves, but only after the loader workers have.
         for child in self._children:
-            try:
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.process.pid, signal.SIGTERM)
-            except (ProcessLookupError, PermissionError):
-                continue
         self._wait(lambda: not processes.descendants(), _WAIT_FOR_HELPERS)
         if stuck := processes.kill_all(processes.descendants, patience=1.5):
             self._warn(f"Processes {stuck} are stuck in the kernel and cannot be killed. Check the GPUs and mounts.")
@@ -204,17 +206,18 @@ class Watch:
             elif ending.kind != "stopped":
                 lost.append(node)
                 records += (replace(WorkerRecord.from_dict(each), lost=True) for each in state.get("workers", ()))
+        has_store = nodes.has_store(_SILENCE_AFTER_FAILURE / 2)
         nodes.close(list(nodes.others) if ending.kind == "stopped" else lost)
-        gone = len(lost) + sum(each.kind == "stopped" for each in endings.values())
-        enough = not (self._elastic.is_static or nodes.store_is_gone) and (
-            self._elastic.nodes - gone >= self._elastic.min_nodes
-        )
+        gone = {*lost, *(node for node, each in endings.items() if each.kind == "stopped")}
+        if all(each.kind != "regrouped" for each in endings.values()):
+            gone |= {node for node, state in nodes.others.items() if not state.get("may_restart")}
+        enough = not self._elastic.is_static and self._elastic.nodes - len(gone) >= self._elastic.min_nodes
         return Outcome(
             sorted(records, key=lambda record: record.rank),
             [endings.get(node, Ending("followed")) for node in range(self._elastic.nodes)],
             self._elastic.node,
             lost,
-            can_meet_again=not gone or enough,
+            can_meet_again=not gone or (enough and has_store),
         )
 
     def _running(self) -> list[Child]:

@@ -14,8 +14,8 @@ from typing import Any
 from monai_ddp_ext.launch import channel
 
 _MOST_FRAMES, _MOST_LINKS = 60, 8
-# JSON may need 12 bytes a character, and all of it must fit one datagram.
-_MESSAGE_LENGTH, _TRACEBACK_LENGTH = 1500, 6000
+# A loader's error holds its worker's whole traceback, and all of it must fit one datagram.
+_MESSAGE_LENGTH, _TRACEBACK_LENGTH = 12000, 8000
 
 
 def stack_signal() -> int:
@@ -41,7 +41,9 @@ def _answer(end: socket.socket) -> None:
             # A `finally` block that waits for the other ranks holds back the error that led to it.
             pending = describe(handled, with_source=False) if isinstance(handled, Exception) else None
             del handled
-            channel.post(end, kind="stand", frames=frames, collectives=_collectives(), pending=pending)
+            # A daemon thread that is inside torch when the interpreter shuts down aborts the process.
+            collectives = _collectives() if threading.main_thread().is_alive() else {}
+            channel.post(end, kind="stand", frames=frames, collectives=collectives, pending=pending)
 
 
 def _frames(frame: FrameType | None) -> list[tuple[str, int, str]]:
@@ -98,5 +100,4 @@ def _traceback_frames(trace: TracebackType | None) -> list[tuple[str, int, str]]
 
 
 def _shortened(text: str, length: int) -> str:
-    """Errors put what matters at either end: a loader's error ends with that of its worker process."""
     return text if len(text) <= length else f"{text[: length // 2]}\n...\n{text[-length // 2 :]}"

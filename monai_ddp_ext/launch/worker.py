@@ -6,6 +6,7 @@ import pkgutil
 import runpy
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
@@ -29,7 +30,8 @@ def main() -> None:
         _print(error)
         raise SystemExit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1) from None
     finally:
-        channel.post(end, kind="returned")
+        if os.getpid() == pid:
+            channel.post(end, kind="returned")
 
 
 def _run(argv: list[str]) -> None:
@@ -59,7 +61,7 @@ def _prepare() -> None:
         worker_device()
         module, _, function = setup.partition(":")
         getattr(import_module(module), function)()
-    elif os.environ.get("CUDA_VISIBLE_DEVICES"):
+    elif os.environ.get("MONAI_DDP_DEVICE") in ("cuda", "own"):
         from monai_ddp_ext.devices.deferred import bind_when_cuda_starts
 
         bind_when_cuda_starts()
@@ -72,13 +74,14 @@ def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
 
 
 def _print(error: BaseException) -> None:
-    """Print the traceback, unless it only shows that another worker died or that the user pressed Ctrl-C."""
-    from monai_ddp_ext.diagnose.records import Raised
-
+    """Print the traceback, unless it only shows that the user pressed Ctrl-C or that another worker died."""
     if isinstance(error, KeyboardInterrupt):
         return
-    raised = Raised.from_dict(witness.describe(error))
-    if raised.is_echo and raised.handled is None:
-        print(f"Worker {os.environ['RANK']} lost its connection to another worker.", file=sys.stderr)
-    else:
-        sys.excepthook(type(error), error, error.__traceback__)
+    with suppress(OSError, MemoryError):  # the error may be that nothing more can be opened
+        from monai_ddp_ext.diagnose.records import Raised
+
+        raised = Raised.from_dict(witness.describe(error, with_source=False))
+        if raised.is_echo and raised.is_from_group and raised.handled is None:
+            print(f"Worker {os.environ.get('RANK')} lost its connection to another worker.", file=sys.stderr)
+            return
+    sys.excepthook(type(error), error, error.__traceback__)

@@ -112,6 +112,7 @@ class ResilientTrainTask(BasicTrainTask):
         if int(os.environ["WORLD_SIZE"]) > 1:
             join_group()
             ignite.distributed.set_local_rank(int(os.environ["LOCAL_RANK"]))
+            ignite.distributed.sync()  # A collective, which rank 0 alone would start when it builds a saver.
         torch.manual_seed(assignment.seed)
         rank = group.rank()
         # `multi_gpu` is off, or the stock method would join a second group. `_device` turns it on.

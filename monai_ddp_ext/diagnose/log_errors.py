@@ -58,7 +58,7 @@ class _Stream:
     """Where one worker's output stands."""
 
     traceback: Weight | None = None  # set while inside one
-    frames: deque[str] = field(default_factory=lambda: deque(maxlen=10))
+    frames: deque[str] = field(default_factory=lambda: deque(maxlen=60))
     strays: int = 0  # lines since the last frame
     quoting: bool = False  # the next line may be a frame's source
     announced: Weight | None = None  # what the line before says about a traceback that follows

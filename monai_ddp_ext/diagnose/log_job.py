@@ -62,10 +62,10 @@ class JobLog:
         if self.finish is None:
             return False
         # MONAI Label and many job scripts print "finished" after a crash too, so training must have gone on.
-        deadly = [*self.endings.exits, *(error for error in errors if error.weight >= Weight.UNCAUGHT)]
-        deadly += filter(None, [self.endings.stopped])
+        deadly = [error.progress for error in errors if error.weight >= Weight.UNCAUGHT]
+        deadly += [ended.progress for ended in (*self.endings.exits, self.endings.stopped) if ended]
         return all(error.place < self.finish.place for error in errors) and all(
-            self.finish.progress - event.progress >= 1 for event in deadly
+            self.finish.progress - progress >= 1 for progress in deadly
         )
 
     def ends_before(self, line: Line) -> bool:
@@ -75,7 +75,7 @@ class JobLog:
     def read(self, line: Line) -> None:
         if self.endings.read(line, self.progress):
             self.reader.rank = self.endings.table_rank
-            if "Error" not in line.body:
+            if "Error" not in line.body and "Exception" not in line.body:
                 return
         if not self.reader.read(line):
             self._routine(line)
@@ -94,9 +94,9 @@ class JobLog:
                 self.finish = self.endings.succeeded = None
         elif "contains nan or inf. stop training" in words:
             self.nan = self.nan or mark
-        if ("finish" in words or "complet" in words or "done" in words) and _FINISH.search(words):
-            if not _NOT_THE_END.search(line.prefix.lower() + words):
-                self.finish = mark
+        final = ("finish" in words or "complet" in words or "done" in words) and _FINISH.search(words)
+        if final and not _NOT_THE_END.search(line.prefix.lower() + words):
+            self.finish = mark
         if "DONE" in line.body and re.search(r"status\W+DONE\b", line.body):
             self.done = True
         elif _SKIPPED_RUN in line.body:

@@ -28,6 +28,7 @@ class Sign:
 # The first match counts: "No space left on device" is a full disk only if it is not about /dev/shm.
 SIGNS = (
     Sign(LAUNCHER, r"^[\w.]*(ChildFailedError|Process(Raised|Exited)Exception|CalledProcessError)\b"),
+    Sign(LAUNCHER, r"^Exception:?$|^Exception: process \d+ terminated with"),  # mp.spawn before torch 1.8
     Sign(INTERRUPTED, r"^KeyboardInterrupt\b"),
     Sign(LAUNCHER, r"^[\w.]*(SignalException|TrainingFailed)\b"),
     # AutoDDP's own errors.
@@ -147,7 +148,7 @@ SIGNS = (
     Sign(
         "empty_batch",
         r"^ZeroDivisionError",
-        where=r"[/%]=? *(float\()?len\([\w.]*(files|loader|dataset|datalist|_ds)\)",
+        where=r"[/%]=? *(float\()?len\([\w.]*(files|loader|dataset|datalist|_ds)\).*\Z",
     ),
     Sign("empty_batch", r"^IndexError: list index", where=r"in \w*collate\w*\s+(elem|\w+) = batch\[0\]\s*\Z"),
     Sign(

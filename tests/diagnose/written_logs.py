@@ -1,5 +1,7 @@
 """Logs that need a GPU, a cluster or an older torch, written from those programs' own messages."""
 
+import re
+
 OOM = (
     "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 54.00 MiB. GPU 0 has a total capacity of 23.64 GiB "
     "of which 12.50 MiB is free. If reserved but unallocated memory is large try setting PYTORCH_CUDA_ALLOC_CONF"
@@ -94,6 +96,8 @@ NO_BATCH = traceback("ValueError: Must provide batch data for current iteration.
 # name: log, cause, rank
 LOGS = {
     "unused under spawn": (steps(2) + spawn(2, UNUSED), "unused_parameters", 2),
+    "older spawn": (re.sub(r"\S+ProcessRaised", "", spawn(1, UNUSED)), "unused_parameters", 1),
+    "older spawn's signal": (traceback("Exception: process 2 terminated with signal SIGKILL"), "killed", 2),
     "unused although looked for": (spawn(1, STILL_UNUSED), "unused_parameters", 1),
     "four ranks line by line": (interleaved(*[traceback(f"RuntimeError: {DEVICES}: 0")] * 4), "wrong_device", None),
     "four ranks word by word": (

@@ -9,6 +9,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 current_task = torch._C._current_graph_task_id
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
 NO_TASK = -1
 
 
@@ -48,7 +49,7 @@ class BackwardListener(ABC):
         task = _tasks.get(self.task)
         if task is None:
             task = _tasks[self.task] = _Task(self.task)
-            torch.autograd.Variable._execution_engine.queue_callback(task.end)
+            after_backward(task.end)
         task.listeners.add(self)
         self._open.add(task.id)
 

@@ -42,6 +42,7 @@ class Observer(BackwardListener):
         self.first_counts: np.ndarray | None = None
         self.accumulating = False  # the last forward pass ran under no_sync
         self._awaiting = False  # a forward pass outside no_sync has had no synchronised backward pass yet
+        self.blind = False  # no tensor was found in the last output, so any pass may have gone through it
         self._forwards = 0
         self._unaveraged = np.zeros(len(self.names), bool)
         self._behind_outputs = self._behind_wrapped_outputs = np.zeros(len(self.names), bool)
@@ -63,11 +64,13 @@ class Observer(BackwardListener):
         self._forwards += 1
         self._awaiting |= synchronised
         self.accumulating = not synchronised
+        self.blind = False
         remove_hooks(self._leaf_hooks)
         if not any(parameter.requires_grad for parameter in self.parameters):
             return
         with torch._C.DisableTorchFunctionSubclass():
             outputs = outputs_in(output)
+            self.blind = not outputs
             for tensor, sight in outputs:
                 hook = tensor.register_hook(weakly(self._on_output, self._forwards, sight, synchronised))
                 if tensor.is_leaf:
@@ -79,7 +82,7 @@ class Observer(BackwardListener):
                 )
 
     def started(self) -> None:
-        self.synchronised = self._awaiting and not self.accumulating
+        self.synchronised = (self._awaiting or self.blind) and not self.accumulating
 
     def _on_output(self, forward: int, sight: Sight, synchronised: bool, _: torch.Tensor | None) -> None:
         self.enter()

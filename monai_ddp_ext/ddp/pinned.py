@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.join import JoinHook
 
 from monai_ddp_ext.ddp.agreement import Agreement, Record
+from monai_ddp_ext.ddp.backward import after_backward
 from monai_ddp_ext.ddp.channels import Link
 from monai_ddp_ext.ddp.contents import Contents
 from monai_ddp_ext.ddp.observation import History, Step, Trait
@@ -90,6 +91,9 @@ class Guard(Agreement):
             self._refuse(history, decide(history).mode)
         if self.link.size > 1:
             self.share_buffers(self.link.parent)
+            if self._reducer:
+                # A collective that torch leaves to the next forward pass, which may be one rank's evaluation.
+                after_backward(self._reducer._rebuild_buckets)
 
     def _refuse(self, history: History, needed: str | None) -> None:
         reasons = "; ".join(objections(history, self._mode, limit=30))

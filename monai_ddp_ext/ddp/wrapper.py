@@ -121,9 +121,7 @@ class AutoDDP(DistributedDataParallel):
         if isinstance(self._watcher, Guard):
             if records and not self.require_backward_grad_sync:
                 self._watcher.check_accumulation()
-            # torch may rebuild its buckets here, which is a collective that an evaluation must not start.
-            if self.module.training or not records or self._watcher.paused or self.mixed_precision:
-                return super()._pre_forward(*inputs, **kwargs)
+            return super()._pre_forward(*inputs, **kwargs)
         if self.device_ids and (inputs or kwargs):
             moved, named = _to_kwargs(inputs, kwargs, self.device, self.use_side_stream_for_tensor_copies)
             return moved[0], named[0]

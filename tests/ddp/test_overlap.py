@@ -1,0 +1,63 @@
+"""What is sent, and when."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from monai_ddp_ext import AutoDDP
+from monai_ddp_ext.ddp.buckets import MIB, partition
+from tests.ddp.running import ranks
+
+WIDTH = 512  # a layer is one mebibyte
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(6))
+
+    def forward(self, x, order):
+        for index in order:
+            x = self.layers[index](x)
+        return x
+
+
+def traffic(orders):
+    """For each step: the layers' worth of gradients sent before the input's gradient was ready, and in all."""
+    model, sent, steps = AutoDDP(Stack()), [], []
+    real = dist.all_reduce
+    dist.all_reduce = lambda tensor, **kwargs: sent.append(tensor.numel() / WIDTH**2) or real(tensor, **kwargs)
+    for order in orders:
+        sent.clear()
+        model.zero_grad()
+        x, early = torch.ones(1, WIDTH, requires_grad=True), []
+        inner = x * 1
+        inner.register_hook(lambda _, early=early: early.append(sum(sent)))
+        model(inner, order).sum().backward()
+        steps.append((early[0], sum(sent)))
+    return steps
+
+
+@ranks(2)
+def test_buckets_leave_during_backward_in_the_order_of_use_without_dead_parameters(rank):
+    assert traffic([[4, 0, 5, 2]] * 3) == [(0, 4), (4, 4), (4, 4)]
+
+
+@ranks(2)
+def test_the_steady_part_of_a_varying_graph_still_overlaps(rank):
+    steps = traffic([[0, 1, 2, 3 + step % 2] for step in range(8)])
+    assert steps[4:] == [(3, 4)] * 4
+
+
+@ranks(2)
+def test_a_graph_that_settles_again_overlaps_again(rank):
+    steps = traffic([[0, 1]] * 2 + [[0]] + [[0, 1]] * 6)
+    assert steps[-1] == (2, 2)
+
+
+def test_the_first_layers_get_the_smallest_buckets_and_dtypes_are_kept_apart():
+    parameters = [nn.Parameter(torch.empty(MIB // 16, device="meta")) for _ in range(40)]
+    parameters.insert(3, nn.Parameter(torch.empty(1, dtype=torch.float16)))
+    groups = partition(parameters, cap=4 * MIB)
+    assert [len(group) for group in groups] == [1, 4, 1, 16, 16, 3]
+    assert groups[2] == [3] and sorted(index for group in groups for index in group) == list(range(41))

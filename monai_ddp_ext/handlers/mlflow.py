@@ -17,8 +17,8 @@ from monai.utils import CommonKeys, ensure_tuple
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.handlers.mlflow_run import Destination, SharedRun, shared_run
 from monai_ddp_ext.tracking.delivery import brief
-from monai_ddp_ext.tracking.delivery_client import SQLITE, absolute, connect
-from monai_ddp_ext.tracking.delivery_store import usable_uri
+from monai_ddp_ext.tracking.delivery_client import connect
+from monai_ddp_ext.tracking.delivery_store import absolute, usable_uri
 from monai_ddp_ext.tracking.spool import Batch, Status
 
 _MONAI_PREFERS_SQLITE = "artifact_location" in inspect.signature(StockHandler.__init__).parameters
@@ -259,7 +259,7 @@ def _settle_uri(given: str | os.PathLike[str] | None) -> str:
     """The store that the installed MONAI's handler would choose."""
     uri = os.fspath(given or "").strip()
     if _MONAI_PREFERS_SQLITE:
-        return absolute(os.environ.get("MLFLOW_TRACKING_URI") or uri or f"{SQLITE}mlruns.db")
+        return absolute(os.environ.get("MLFLOW_TRACKING_URI") or uri or "sqlite:///mlruns.db")
     return absolute(uri or mlflow.get_tracking_uri())
 
 

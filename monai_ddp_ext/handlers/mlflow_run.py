@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.handlers.mlflow_system import SystemSampler
 from monai_ddp_ext.handlers.mlflow_values import MAX_ELEMENTS, Number, metric_key, numbers, whole_step
-from monai_ddp_ext.tracking.delivery_client import local_path
-from monai_ddp_ext.tracking.delivery_store import usable_uri
+from monai_ddp_ext.launch import attempt
+from monai_ddp_ext.launch.channel import JOB_MARK, STATE_DIR
+from monai_ddp_ext.tracking.delivery_store import store_path, usable_uri
 from monai_ddp_ext.tracking.spool import Batch, Header, Point, Status, find_spools, job_home, now, user_home
 from monai_ddp_ext.tracking.writer import Entry, Writer
 
@@ -231,7 +232,7 @@ class SharedRun:
         """Where the spool may lie, best first. The user's folder may be on another disk when the first is full."""
         if state_dir := _state_dir():
             return [job_home(state_dir), user_home()]
-        if store := local_path(self.destination.uri):
+        if store := store_path(self.destination.uri):
             return [store.with_name(f"{store.name}.spool"), user_home()]
         return [user_home()]
 
@@ -240,7 +241,8 @@ class SharedRun:
         name = name or f"run_{time.strftime('%Y%m%d_%H%M%S')}"
         header = Header(uri, experiment, name, uuid.uuid4().hex, now(), artifact_location=self._artifact_location)
         if state_dir := _state_dir():
-            header = replace(header, state_dir=str(state_dir), attempt=_attempt(), slot=self._slot)
+            job = os.environ.get(JOB_MARK)
+            header = replace(header, state_dir=str(state_dir), job=job, attempt=attempt(), slot=self._slot)
         earlier = self._saved or self._left_by_last_attempt(header)
         if earlier is None:
             return header
@@ -249,21 +251,15 @@ class SharedRun:
     def _left_by_last_attempt(self, ours: Header) -> Mapping[str, Any] | None:
         if ours.attempt:
             for _, header in reversed(find_spools(self._homes())):
-                same = (header.state_dir, header.uri, header.slot) == (ours.state_dir, ours.uri, ours.slot)
+                same = (header.job, header.uri, header.slot) == (ours.job, ours.uri, ours.slot)
                 if same and header.status is None and header.attempt < ours.attempt:
                     return vars(header)
         return None
 
 
 def _state_dir() -> Path | None:
-    folder = os.environ.get("MONAI_DDP_STATE_DIR")
+    folder = os.environ.get(STATE_DIR)
     return Path(folder) if folder else None
-
-
-def _attempt() -> int:
-    from monai_ddp_ext.launch import attempt
-
-    return attempt()
 
 
 def _add_points(found: list[tuple[str, Number, int]], timestamp: int, step: int, batch: Batch) -> None:

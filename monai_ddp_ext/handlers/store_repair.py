@@ -5,8 +5,11 @@ import os
 
 from ignite.engine import Engine, Events
 
-from monai_ddp_ext.tracking.delivery import brief
-from monai_ddp_ext.tracking.delivery_client import absolute, is_file_store, local_path
+from monai_ddp_ext.handlers.wiring import add_first
+from monai_ddp_ext.tracking.delivery_store import absolute
+from monai_ddp_ext.tracking.findings import counted
+from monai_ddp_ext.tracking.layout import is_store, local_path
+from monai_ddp_ext.tracking.repair import repair_store
 
 logger = logging.getLogger(__name__)
 
@@ -29,19 +32,25 @@ class StoreRepairHandler:
 
     def attach(self, engine: Engine) -> None:
         if not engine.has_event_handler(self, Events.STARTED):
-            engine.add_event_handler(Events.STARTED, self)
-            handlers = engine._event_handlers[Events.STARTED]
-            handlers.insert(0, handlers.pop())
+            add_first(engine, Events.STARTED, self)
 
     def __call__(self, engine: Engine | None = None) -> None:
         # Every rank repairs, since any may have a logger. They take turns, and the later ones find nothing to do.
-        from monai_ddp_ext.tracking import repair_store
-
         store = local_path(self.tracking_uri)
-        if self._repaired or not is_file_store(self.tracking_uri) or store is None or not store.exists():
+        if self._repaired or store is None:
             return
         self._repaired = True
         try:
-            repair_store(store)
+            if not (store.is_dir() and is_store(store)):
+                return
+            report = repair_store(store)
         except Exception as error:
-            logger.warning("The MLflow store %s could not be repaired: %s", store, brief(error))
+            logger.warning("The MLflow store %s could not be repaired: %s", store, error)
+            return
+        if report.repaired:
+            faults = counted(len(report.repaired), "fault")
+            logger.warning(
+                "Repaired %s in the MLflow store %s; the originals are in %s.", faults, store, report.quarantine
+            )
+        if report.left:
+            logger.warning("Some damage is left in the MLflow store %s, first: %s", store, report.left[0])

@@ -1,7 +1,9 @@
 """End the MLflow runs of a supervised job, which its workers could not or must not do."""
 
 import logging
+import tempfile
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from monai_ddp_ext.tracking.delivery import brief, deliver_leftover, end_spool
@@ -48,9 +50,13 @@ def _mark_ends(state_dir: Path, status: Status) -> list[Path]:
             patience = 0
             continue
         # A run that the last attempt did not continue died with its own attempt.
-        end_spool(spool, status if header.attempt == spools[-1][1].attempt else "KILLED")
+        last = spools[-1][1]
+        end_spool(spool, status if (header.job, header.attempt) == (last.job, last.attempt) else "KILLED")
+        if folder.parent.parent.parent == Path(tempfile.gettempdir()):  # no later training will look there
+            with suppress(OSError):
+                spool.move(user_home())
         spool.release()
-        folders.append(folder)
+        folders.append(spool.folder or folder)
     return folders
 
 
@@ -68,8 +74,8 @@ def _deliver(folders: list[Path]) -> None:
 
 def _report(folder: Path, reason: str) -> None:
     logger.warning(
-        "MLflow has not taken the end of this training (%s). It is kept in %s, and the next training with this "
-        "state folder and store delivers it.",
+        "MLflow has not taken the end of this training (%s). It is kept in %s, and the next training that logs "
+        "to this store delivers it.",
         reason,
         folder.parent,
     )

@@ -5,6 +5,7 @@ what the spool still does, and the next delivery first reads what is there.
 """
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -12,8 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from monai_ddp_ext.tracking.delivery_client import connect, delivering, local_path, without_password
-from monai_ddp_ext.tracking.delivery_store import usable_uri
+from monai_ddp_ext.tracking.delivery_client import connect, delivering, without_password
+from monai_ddp_ext.tracking.delivery_store import add_experiment, usable_uri
 from monai_ddp_ext.tracking.spool import Batch, Header, Point, Spool, Status
 
 logger = logging.getLogger(__name__)
@@ -28,36 +29,41 @@ class Delivery:
     def __init__(self, spool: Spool, doubt: bool = False) -> None:
         self.spool = spool
         self.run: Any = None
-        self.progress = 0  # rises with each thing that the store takes
+        self.busy_since: float | None = None  # when the store last answered, while we wait for it
         self.refused = 0  # points that the store will never take
         self._client: Any = None
         self._doubt = doubt
-        self._failed = False
         self._history: dict[str, dict[int, list[int]]] = {}
         self._reported: set[str] = set()
 
     def deliver(self) -> bool:
         """Deliver all that waits, and say whether that ended the run. Raises what the store raises."""
+        self.busy_since = time.monotonic()
         try:
             with delivering():
                 return self._deliver()
         except Exception:
-            self._doubt = self._failed = True
+            self._doubt = True
             self._history.clear()
             self._client = None
             raise
+        finally:
+            self.busy_since = None
 
     def _deliver(self) -> bool:
         header = self.spool.header  # read first: an end that it shows comes after every batch
         if self._client is None:
-            self._client = connect(usable_uri(header.uri, repair=self._failed))
+            # A kill or a full disk can leave a file store with half a file.
+            self._client = connect(usable_uri(header.uri, repair=self._doubt))
+            if header.status and header.run_id and not len(self.spool) and self._find(header.run_id) is None:
+                return True  # only the end is left, of a run that has been deleted
             self._open(header)
         run_id = self.run.info.run_id
         while len(self.spool):
             count, batch = self.spool.head(BATCH_POINTS)
             self._send(run_id, batch)
             self.spool.drop(count)
-            self.progress += 1
+            self.busy_since = time.monotonic()
         if self._doubt and not header.continued:
             self._history.clear()
         self._doubt = False
@@ -82,20 +88,7 @@ class Delivery:
         if run.info.status != "RUNNING" and header.continued and not header.status:
             self._client.update_run(run.info.run_id, status="RUNNING")
         self.run = run
-        self.progress += 1
-
-    def is_gone(self) -> bool:
-        """Whether the run has left the store, or the store this machine, so that there is nothing to end."""
-        header = self.spool.header
-        path = local_path(header.uri)
-        if path and not path.exists():
-            return True
-        with delivering():
-            self._client = connect(usable_uri(header.uri))
-            try:
-                return bool(header.run_id) and self._find(header.run_id) is None
-            finally:
-                self._client = None
+        self.busy_since = time.monotonic()
 
     def _find(self, run_id: str | None) -> Any:
         try:
@@ -108,6 +101,9 @@ class Delivery:
 
     def _experiment(self, header: Header) -> str:
         experiment = self._client.get_experiment_by_name(header.experiment)
+        if experiment is None and header.artifact_location is None:
+            add_experiment(header.uri, header.experiment)
+            experiment = self._client.get_experiment_by_name(header.experiment)
         if experiment is None:
             try:
                 return str(self._client.create_experiment(header.experiment, header.artifact_location))
@@ -135,6 +131,7 @@ class Delivery:
             self._offer(f"dataset '{dataset['name']}'", partial(self._client.log_inputs, run_id, inputs))
         for path in dict.fromkeys(batch.artifacts):
             if Path(path).is_file():
+                self.busy_since = None  # an upload takes as long as it takes
                 self._offer(f"artifact {path}", partial(self._client.log_artifact, run_id, path))
             else:
                 logger.warning("The artifact %s has gone, so MLflow does not get it.", path)
@@ -181,7 +178,7 @@ class Delivery:
         if error and what not in self._reported:
             self._reported.add(what)
             logger.warning("MLflow refuses %s, which is left out: %s", what, brief(error))
-        self.progress += 1
+        self.busy_since = time.monotonic()
         return error is None
 
 
@@ -197,13 +194,8 @@ def deliver_leftover(folder: Path, status: Status | None, patience: float = 0) -
         if status:
             end_spool(spool, status)
         delivery = Delivery(spool, doubt=True)
-        if len(spool) or (spool.header.status and not delivery.is_gone()):
-            try:
-                delivery.deliver()
-            except Exception:
-                if not spool.header.uri.startswith("file:"):
-                    raise
-                delivery.deliver()  # now with a repair: the kill may have left a file half written
+        if len(spool) or spool.header.status:
+            delivery.deliver()
         spool.remove()
         return spool.header
     finally:

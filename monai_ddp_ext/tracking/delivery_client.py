@@ -14,41 +14,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
-from urllib.request import url2pathname
 
 HTTP_TIMEOUT = 30
-SQLITE = "sqlite:///"
 RANDOM_USERS = ("mlflow.utils.name_utils", "mlflow.store.tracking.sqlalchemy_store", "mlflow.telemetry.client")
 
 _ours: ContextVar[bool] = ContextVar("monai_ddp_ext_delivery", default=False)
 _connecting = threading.RLock()
-
-
-def is_file_store(uri: str) -> bool:
-    scheme = urlparse(uri).scheme
-    return len(scheme) < 2 or scheme == "file"  # one letter is a Windows drive
-
-
-def local_path(uri: str) -> Path | None:
-    """The folder or database file of a store on this machine."""
-    if uri.startswith(SQLITE):
-        return Path(uri.removeprefix(SQLITE).partition("?")[0])
-    if not is_file_store(uri) or uri.startswith("databricks"):
-        return None
-    parts = urlparse(uri)
-    return Path(url2pathname(parts.path) if parts.scheme == "file" else uri)
-
-
-def absolute(uri: str) -> str:
-    """One spelling for a store, which still holds in another working folder."""
-    path = local_path(uri)
-    if path is None:
-        return uri
-    whole = Path(os.path.abspath(path.expanduser()))
-    return SQLITE + whole.as_posix() + "".join(uri.partition("?")[1:]) if uri.startswith(SQLITE) else whole.as_uri()
 
 
 def without_password(text: object) -> str:
@@ -61,7 +33,7 @@ def connect(uri: str) -> Any:
     # MLflow's lazy imports are circular, and two threads that make them at once can each get half a module.
     with _connecting:
         _adapt()
-        if uri.startswith(SQLITE):
+        if uri.startswith("sqlite"):
             import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
         _spare_global_random()
     client = MlflowClient(uri)
@@ -95,6 +67,10 @@ def _adapt() -> None:
     _override(timeout, lambda: int(os.environ.get(timeout.name, HTTP_TIMEOUT)))
     for name in ("mlflow.store.db.utils", "urllib3.connectionpool"):
         logging.getLogger(name).addFilter(lambda _: not _ours.get())
+    # The writer reports a failing store once; its retries must not.
+    logging.getLogger(f"{__package__}.prepare").addFilter(
+        lambda record: not (_ours.get() and str(record.msg).startswith("Could not"))
+    )
 
 
 def _override(setting: Any, ours: Callable[[], int]) -> None:

@@ -74,8 +74,9 @@ class Header:
     continued: bool = False  # another spool had this run before, so the store may hold some of these steps
     status: Status | None = None
     ended: int | None = None
-    # Under the supervisor: the job's folder, its attempt, and what a later attempt knows this run by.
+    # Under the supervisor: the job, and what its later attempts know this run by.
     state_dir: str | None = None
+    job: str | None = None
     attempt: int = 0
     slot: str | None = None
 
@@ -159,7 +160,7 @@ class Spool:
             owner.release()
             shutil.rmtree(folder, ignore_errors=True)  # locking made the folder again
             return None
-        spool.folder, spool._owner, spool._saved_header = folder, owner, spool.header
+        spool.folder, spool._name, spool._owner, spool._saved_header = folder, folder.name, owner, spool.header
         for path in sorted(folder.glob(f"*{_BATCH}")):
             spool._entries.append(_Entry(path.name, int(path.stem.partition("-")[2]), None))
         spool.points = sum(entry.points for entry in spool._entries)
@@ -205,6 +206,10 @@ class Spool:
                     except OSError as error:
                         failure = error
             raise failure
+
+    def move(self, home: Path) -> None:
+        with self._guard:
+            self._move(home)
 
     def head(self, points: int) -> tuple[int, Batch]:
         """The oldest batches as one, of about this many points, and how many batches that is."""
@@ -297,5 +302,6 @@ def _discard(folder: Path, owner: Any) -> None:
     if owner:
         owner.release()
     shutil.rmtree(folder, ignore_errors=True)
-    with suppress(OSError):
-        folder.parent.rmdir()
+    if folder.parent != user_home():  # which other trainings may be about to use
+        with suppress(OSError):
+            folder.parent.rmdir()

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 INTERVAL = 0.5
 RETRY_LIMIT = 5.0  # the longest pause between tries of a store that fails
 GRACE = 10.0  # how long the end of a training waits for a failing store
-STALL = 120.0  # and for one that has neither failed nor answered
+STALL = 30.0  # a store that is silent for this long counts as failing
 LOST_TAG = "monai_ddp.lost_points"
 
 Entry = Callable[[Batch], None]
@@ -45,6 +45,8 @@ class Writer:
         self._store_fails = False
         self._disk_fails = False
         self._graced = False
+        self._told_end = False
+        self._earlier_since: float | None = None
         self._handed_over = False
         self._lost_told = lost
         self._earlier = [folder for folder, found in find_spools(homes) if found.token == header.token]
@@ -100,11 +102,14 @@ class Writer:
                     self._spool.add(last)
                 self._spool.update(status=status, ended=now() if status else None)
                 self._closed.set()
-            self._graced = False
             self._wake.set()
+        self._graced = False
         if not wait:
             return
         self._wait(lambda: self._done)
+        self._told_end, told = True, self._told_end
+        if told:
+            return
         if self._done:
             self._sweeper.join(GRACE)
         elif self._spool.saved:
@@ -132,17 +137,22 @@ class Writer:
         self._wake.set()
 
     def _wait(self, ready: Callable[[], bool]) -> None:
-        seen, since = self._delivery.progress, time.monotonic()
-        while not ready() and self._threads[1].is_alive():
-            if seen != self._delivery.progress:
-                seen, since = self._delivery.progress, time.monotonic()
-            # An outage costs the training one wait, however often an engine ends during it.
-            patience = 0 if self._graced else GRACE if self._store_fails else STALL
-            if time.monotonic() - since >= patience:
+        """An outage costs the training one `GRACE`, however often an engine ends during it."""
+        waiting, since = self._spool.points, time.monotonic()
+        while not ready() and not self._done and not self._graced:
+            self._notice_stall()
+            if not self._store_fails or waiting != self._spool.points:
+                waiting, since = self._spool.points, time.monotonic()
+            elif time.monotonic() - since >= GRACE:
                 self._graced = True
-                return
             self._wake.set()
-            time.sleep(0.5 if self._store_fails else 0.005)
+            time.sleep(0.25 if self._store_fails else 0.005)
+
+    def _notice_stall(self) -> None:
+        """MLflow can take minutes to give up on a database."""
+        since = self._earlier_since or self._delivery.busy_since
+        if since and time.monotonic() - since > STALL:
+            self._note_failure(TimeoutError(f"no answer in {STALL:.0f} s"))
 
     def _limit(self, batch: Batch) -> None:
         room = max(spools.MAX_POINTS - self._spool.points, 0)
@@ -172,6 +182,7 @@ class Writer:
 
     def _keep_spooling(self) -> None:
         while not self._closed.wait(INTERVAL):
+            self._notice_stall()
             with self._spooling:
                 if not self._closed.is_set():
                     self.secure()
@@ -210,10 +221,12 @@ class Writer:
     def _deliver_earlier(self) -> None:
         """What this run's earlier writers left goes first: our points are checked against theirs."""
         while self._earlier:
+            self._earlier_since = time.monotonic()
             earlier = deliver_leftover(self._earlier[0], None, patience=GRACE)
             if earlier and earlier.run_id:
                 self._spool.update(run_id=earlier.run_id)
             del self._earlier[0]
+        self._earlier_since = None
 
     def _note_failure(self, error: Exception) -> None:
         if not (self._store_fails or self._disk_fails):
@@ -232,7 +245,7 @@ class Writer:
                 if header.uri != ours.uri or header.token == ours.token:
                     continue
                 # While a job lives, its open runs are for its next attempt or its supervisor.
-                if header.state_dir and not header.status and (header.state_dir != ours.state_dir or ours.attempt):
+                if header.job and not header.status and (header.state_dir != ours.state_dir or header.job == ours.job):
                     continue
                 if closed := deliver_leftover(folder, "KILLED"):
                     logger.info("Closed the earlier MLflow run '%s' as %s.", closed.name, closed.status)

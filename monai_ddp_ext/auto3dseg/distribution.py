@@ -1,0 +1,76 @@
+"""Make a template's own calls to torch.distributed into one training, on whatever devices the job has."""
+
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from monai_ddp_ext.ddp import AutoDDP
+from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.launch import join_group
+from monai_ddp_ext.options import Mode
+
+_MAX_TAG = 5000  # MLflow's limit
+
+
+def take_over_distribution(device: torch.device, mode: Mode, tag: Callable[[dict[str, str]], None]) -> None:
+    """`tag` gets AutoDDP's decision whenever it changes."""
+    _join_our_way()
+    networks = _wrap_in_auto_ddp(mode)
+    if device.type == "cpu":  # SyncBatchNorm needs GPUs. AutoDDP still gives all workers the same running statistics.
+        vars(torch.nn)["SyncBatchNorm"].convert_sync_batchnorm = lambda module, process_group=None: module
+    workers, tagged = int(os.environ["WORLD_SIZE"]), None
+
+    def before_step(*_: Any) -> None:
+        nonlocal tagged
+        if workers > 1 and not dist.is_initialized():
+            raise UsageError(
+                f"This template has not joined a process group, so its {workers} workers would be {workers} separate "
+                "trainings in one folder. Set workers to 1."
+            )
+        for network in networks:
+            if (decision := network.decision) and decision != tagged:
+                tagged = decision
+                facts = {
+                    "mode": decision.mode or "none",
+                    "reason": decision.reason,
+                    "unused": ", ".join(decision.unused),
+                }
+                tag({f"ddp.{name}": text[:_MAX_TAG] for name, text in facts.items()})
+
+    register_optimizer_step_pre_hook(before_step)
+
+
+def _join_our_way() -> None:
+    """Templates hard-code NCCL, and a time limit that cannot tell a hang from a slow validation."""
+    stock = dist.init_process_group
+
+    def init_process_group(*_: Any, **__: Any) -> None:
+        dist.init_process_group = stock
+        try:
+            join_group()
+        finally:
+            dist.init_process_group = init_process_group
+
+    dist.init_process_group = init_process_group
+
+
+def _wrap_in_auto_ddp(mode: Mode) -> "weakref.WeakSet[AutoDDP]":
+    """Have torch's class make ours. Unlike a new name for it, this holds however the template imports or tests it."""
+    networks: weakref.WeakSet[AutoDDP] = weakref.WeakSet()
+
+    class TemplateDDP(AutoDDP):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, mode=mode, **kwargs)
+            networks.add(self)
+
+    def new(cls: type, *_: Any, **__: Any) -> Any:
+        return object.__new__(TemplateDDP if cls is DistributedDataParallel else cls)
+
+    DistributedDataParallel.__new__ = staticmethod(new)  # type: ignore[assignment]
+    return networks

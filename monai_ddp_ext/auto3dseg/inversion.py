@@ -1,0 +1,44 @@
+"""Keep predictions right when a template maps them back onto the original image.
+
+Templates do that by inverting the image's transforms. MONAI 1.6 also inverts `NormalizeIntensity`, and so scales
+probabilities by the image's statistics, or fails because they have more channels than the image.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from functools import cache, wraps
+from typing import Any
+
+from monai.transforms import NormalizeIntensity
+
+_in_template: ContextVar[bool] = ContextVar("monai_ddp_ext_in_template", default=False)
+
+
+def invert_geometry_only() -> None:
+    """From now on, in this thread."""
+    _adapt()
+    _in_template.set(True)
+
+
+def inverting_geometry_only(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a process that is the user's: only while `function` runs."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        invert_geometry_only()
+        return function(*args, **kwargs)
+
+    return lambda *args, **kwargs: copy_context().run(run, *args, **kwargs)
+
+
+@cache
+def _adapt() -> None:
+    if stock := getattr(NormalizeIntensity, "inverse", None):
+
+        @wraps(stock)
+        def inverse(self: Any, data: Any) -> Any:
+            if not _in_template.get():
+                return stock(self, data)
+            self.pop_transform(data)
+            return data
+
+        NormalizeIntensity.inverse = inverse

@@ -1,0 +1,102 @@
+"""Make a template go on from what its unfinished training saved, by the template's own settings.
+
+A template is known by the shape of its config, so one derived from a stock template restarts as that one does.
+"""
+
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.bundle import ConfigParser
+
+from monai_ddp_ext.atomic import replacing
+from monai_ddp_ext.auto3dseg.command import Command
+
+
+@dataclass(frozen=True)
+class Restart:
+    settings: dict[str, Any] = field(default_factory=dict)
+    weights: Path | None = None
+    epoch: int | None = None
+    """The next one to train, if the template goes on counting."""
+    forgets_best: bool = False
+    """The next validation replaces the best model, even with a worse one."""
+
+    def __str__(self) -> str:
+        if self.weights is None:
+            return "Starting from the beginning: the template has saved nothing that it can load."
+        where = "the schedule begins again" if self.epoch is None else f"at epoch {self.epoch}"
+        return f"Warm restart from {self.weights}, with a new optimizer; {where}."
+
+    def keep_best(self) -> None:
+        if self.weights and self.forgets_best:
+            names = (self.weights.with_suffix(f".before_restart_{number}.pt") for number in count(1))
+            with replacing(next(name for name in names if not name.exists())) as partial:
+                shutil.copyfile(self.weights, partial)
+
+
+def plan_restart(command: Command, config: ConfigParser, saved: Sequence[str]) -> Restart:
+    """`saved` are the files of the unfinished training, newest last."""
+    files = {path.name: path for path in map(Path, saved) if path.is_file()}
+    if _rewrites_config(config):
+        return _segresnet(config, command.config(with_flags=False), files)
+    if "finetune#activate_finetune" in config and (weights := _newest(files, "current_model.pt", _BEST)):
+        settings = {"finetune#activate_finetune": True, "finetune#pretrained_ckpt_name": str(weights)}
+        # Fine-tuning would also bring 20 epochs at a low rate in place of the user's schedule.
+        return Restart(settings | ({} if config["finetune#activate_finetune"] else {"finetune#overwrite": {}}), weights)
+    if "finetune#activate" in config and (weights := _newest(files, _BEST)):
+        settings = {"finetune#activate": True, "finetune#pretrained_ckpt_name": str(weights)}
+        return Restart(settings, weights, forgets_best=True)
+    return Restart()
+
+
+def with_settings(command: Command, config: ConfigParser, settings: dict[str, Any], scratch: Path) -> Command:
+    """`command`, changed so that its script has these settings for this one run."""
+    if not (settings and _rewrites_config(config)):
+        return command.setting(settings)
+    # Its flags end up in its first config file, where they would also decide which weights inference loads.
+    with replacing(scratch) as partial:
+        partial.write_text(json.dumps(settings), encoding="utf-8")
+    return command.without(list(settings)).reading([*command.files, scratch])
+
+
+_BEST = "best_metric_model.pt"
+
+
+def _rewrites_config(config: ConfigParser) -> bool:
+    return "finetune#enabled" in config
+
+
+def _newest(files: dict[str, Path], *names: str) -> Path | None:
+    return next((path for name, path in reversed(files.items()) if name in names), None)
+
+
+def _segresnet(config: ConfigParser, rewritten: ConfigParser, files: dict[str, Path]) -> Restart:
+    settings: dict[str, Any] = {}
+    scales = config.get("auto_scale_allowed")
+    crops = int((rewritten if scales else config).get("num_crops_per_image") or 1)
+    # It turns a batch into that many crops of one image, saves the batch size 1, and would next make 1 crop of that.
+    if scales and config.get("num_steps_per_image") is None and crops > 1 and rewritten.get("batch_size") == 1:
+        settings["batch_size"] = crops
+    weights = _newest(files, "model.pt", "model_final.pt")
+    if weights is None or "epoch" not in (latest := _load(weights)):
+        return Restart(settings)
+
+    if scales:  # it would size the patches differently when it loads weights
+        settings = {key: rewritten[key] for key in ("batch_size", "roi_size") if key in rewritten} | settings
+        settings |= dict.fromkeys(("auto_scale_batch", "auto_scale_roi", "auto_scale_filters"), False)
+    # Not its own `continue`: that takes the last epoch's score for the best, and a worse model would replace the best.
+    best = _load(files["model.pt"]).get("best_metric", -1) if "model.pt" in files else -1
+    epoch = int(latest["epoch"]) + crops
+    settings |= {"pretrained_ckpt_name": str(weights), "continue": False, "best_metric": float(best)}
+    return Restart(settings | {"start_epoch": epoch - 1}, weights, epoch)  # it adds 1 on loading
+
+
+def _load(checkpoint: Path) -> Any:
+    """As the template does: the file holds its config too, and this training wrote it."""
+    return torch.load(checkpoint, map_location="meta", weights_only=False)

@@ -1,0 +1,86 @@
+"""What a worker does before it runs a template's script, which it leaves unedited."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from monai_ddp_ext.atomic import replacing
+from monai_ddp_ext.auto3dseg.command import Command
+from monai_ddp_ext.auto3dseg.distribution import take_over_distribution
+from monai_ddp_ext.auto3dseg.inversion import invert_geometry_only
+from monai_ddp_ext.auto3dseg.plan import Plan
+from monai_ddp_ext.auto3dseg.record import Record, configs_digest, state_dir_of
+from monai_ddp_ext.auto3dseg.restart import Restart, plan_restart, with_settings
+from monai_ddp_ext.auto3dseg.torch_view import show_to, torch_views
+from monai_ddp_ext.auto3dseg.tracker import Tracker
+from monai_ddp_ext.devices import worker_device
+from monai_ddp_ext.launch import attempt, beat
+
+
+def prepare() -> None:
+    plan, command, device = Plan.inherited(), Command.parse(sys.argv), worker_device()
+    folder, rank, pid = Path(plan.algo_folder), int(os.environ["RANK"]), os.getpid()
+    state_dir, config = state_dir_of(folder, command), command.config()
+    record = Record.read(state_dir) or Record(0, 0)
+
+    restart = Restart()
+    if attempt() or record.saved:
+        restart = plan_restart(command, config, record.saved)
+        if rank == 0:
+            restart.keep_best()
+            print(restart, flush=True)
+    settings = dict(_on_cpu(config.get()) if device.type == "cpu" else ()) | restart.settings
+    sys.argv[:] = with_settings(command, config, settings, state_dir / "restart.json").argv
+
+    # Steps that begin again at 0 need a run of their own.
+    suffix = f" (restart {attempt()})" * bool(attempt()) + f" (worker {rank})" * bool(rank)
+    tracker = Tracker(plan.store, suffix, record.run if restart.epoch is not None and rank == 0 else None)
+    if plan.store != "off":
+        tracker.install()
+
+    def note(saved: str) -> None:
+        if rank == 0 and os.getpid() == pid:
+            record.saved = [*(other for other in record.saved if other != saved), saved]
+            record.run, record.configs = tracker.state(), configs_digest(folder)
+            record.write(state_dir)
+
+    take_over_distribution(device, plan.mode, tracker.tag)
+    show_to(folder, torch_views(device, int(os.environ["WORLD_SIZE"]), plan.memory, _atomic_save(note)))
+    register_module_forward_pre_hook(_beat)
+    invert_geometry_only()
+
+
+@torch.compiler.disable
+def _beat(module: torch.nn.Module, inputs: Any) -> None:
+    beat("train" if torch.is_grad_enabled() else "validate")
+
+
+def _atomic_save(note: Callable[[str], None]) -> Callable[..., None]:
+    """`torch.save`, so that a kill leaves the old checkpoint or the whole new one."""
+
+    def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(f, str | os.PathLike) or (os.path.exists(f) and not os.path.isfile(f)):
+            return torch.save(obj, f, *args, **kwargs)
+        beat("save")
+        with replacing(Path(f).resolve()) as partial, partial.open("wb") as stream:
+            torch.save(obj, stream, *args, **kwargs)
+        note(os.path.abspath(f))
+
+    return save
+
+
+def _on_cpu(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """The config's expressions that make a CUDA device whether or not there is one, changed to the CPU."""
+    if isinstance(value, dict | list):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _on_cpu(inner, f"{key}#{name}" if key else str(name))
+    elif isinstance(value, str) and value.startswith("$"):
+        changed, found = re.subn(r"""torch\.device\(["']cuda(:\d+)?["']\)""", "torch.device('cpu')", value)
+        if found:
+            yield key, changed

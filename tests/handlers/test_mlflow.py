@@ -380,7 +380,8 @@ def test_a_locked_database_stops_monais_handler_and_costs_ours_one_warning(uri, 
     with pytest.raises(Exception, match="database is locked"):
         lock(stock).run(range(5))
     blocker.execute("ROLLBACK")
-    engine, _ = counting(uri)
+    engine, handler = counting(uri)
+    engine.add_event_handler(Events.ITERATION_COMPLETED(once=1), lambda: handler._shared.begin().flush())
 
     @lock(engine).on(Events.ITERATION_COMPLETED(once=4))
     def _():
@@ -463,10 +464,10 @@ def test_logs_past_a_damaged_or_refused_file_store(damaged, tmp_path):
 
 
 def test_the_repair_handler_goes_ahead_of_a_logger_attached_before_it(damaged):
+    with pytest.raises(Exception, match="malformed"):
+        runs(damaged)
     engine, seen = Engine(lambda *_: [1.0]), []
     engine.add_event_handler(Events.STARTED, lambda: seen.extend(runs(damaged)))
-    with pytest.raises(Exception, match="malformed"):
-        engine.run([0])
     for store in (damaged, "sqlite:///absent.db", "absent"):
         StoreRepairHandler(store).attach(engine)
     engine.run([0])

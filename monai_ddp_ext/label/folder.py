@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from monai_ddp_ext.atomic import PARTIAL_SUFFIX
-from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.handlers.checkpoints import Checkpoints, set_aside
+from monai_ddp_ext.lock import locked
 
 logger = logging.getLogger(__name__)
 
@@ -18,23 +16,11 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
     """Keep other trainings out of `folder`. When this one finishes, its checkpoints have served and are removed."""
-    lock = FileLock(folder / "training.lock")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=2)  # Stop's signal may still be on its way to the holder.
-    except Timeout:
-        raise UsageError(
-            f'Another training is using {folder}. Wait for it, stop it, or give this request another "name".'
-        ) from None
-    except OSError as failure:
-        raise UsageError(f"Cannot train in {folder}: {failure.strerror}. Make it writable, with free space.") from None
-    try:
+    with locked(folder, 'give this request another "name"'):
         for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
             partial.unlink()
         yield
         Checkpoints(folder).retire()
-    finally:
-        lock.release()
 
 
 def set_aside_if_torn(model: Path) -> None:

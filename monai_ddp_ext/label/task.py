@@ -19,9 +19,9 @@ from monai_ddp_ext.ddp import AutoDDP
 from monai_ddp_ext.devices import worker_device
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.handlers import MLFlowHandler, ResilienceHandler, group
+from monai_ddp_ext.handlers.continuation import continue_or_clear
 from monai_ddp_ext.label.assignment import Assignment
 from monai_ddp_ext.label.conf import parse_conf
-from monai_ddp_ext.label.continuation import continue_or_clear
 from monai_ddp_ext.label.folder import holding, set_aside_if_torn
 from monai_ddp_ext.label.host import refusing_at_start, remember_gpu_mask, reporting_failure
 from monai_ddp_ext.label.publishing import publish_atomically

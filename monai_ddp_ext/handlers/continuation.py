@@ -32,7 +32,7 @@ def continue_or_clear(folder: Path, options: Options, settings: Mapping[str, Any
         earlier = checkpoints.note("request")
         changed = [name for name, digest in facts.items() if earlier.get(name) != digest]
         if not changed:
-            logger.info("Continuing the unfinished training in %s. Set ddp_ext.resume to never to start anew.", folder)
+            logger.info("Continuing the unfinished training in %s. Set resume to never to start anew.", folder)
             return
         logger.info("Starting anew: the unfinished training in %s had other %s.", folder, " and ".join(changed))
     forget_runs(folder)

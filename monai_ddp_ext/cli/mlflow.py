@@ -2,18 +2,15 @@
 
 import json
 import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from monai_ddp_ext import tracking
-from monai_ddp_ext.tracking.findings import Finding, Progress, StoreReport, counted, printable
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
+from monai_ddp_ext.tracking.findings import Finding, StoreReport, counted, printable
+from monai_ddp_ext.tracking.progress import Progress, throttled
 
 _store = click.argument("store")
 _json = click.option("--json", "as_json", is_flag=True, help="Print the report as one JSON object.")
@@ -94,7 +91,7 @@ def migrate(store: str, to: str, as_json: bool) -> None:
 
     The store is not changed. A second call adds only what is new.
     """
-    with _progress("Migrating") as progress:
+    with _progress("Migrating", first=0) as progress:
         report = tracking.migrate_store(store, to, progress=progress)
     lines = [*map(str, report.damage), *_notes(report, "newer_mlflow", "same_name", "store_path"), *report.remarks]
     if report.damage:
@@ -122,7 +119,7 @@ def _contents(report: StoreReport) -> str:
     return f"{experiments}, {runs} and {counted(report.points, 'point')}"
 
 
-def _extent(findings: "Sequence[Finding]") -> str:
+def _extent(findings: Sequence[Finding]) -> str:
     return f"{counted(len(findings), 'problem')} in {counted(len({finding.path for finding in findings}), 'file')}"
 
 
@@ -136,19 +133,19 @@ def _notes(report: StoreReport, *skipped: str) -> list[str]:
 
 
 @contextmanager
-def _progress(verb: str) -> Iterator[Progress]:
+def _progress(verb: str, first: float = 0.5) -> Iterator[Progress]:
     """A counter on standard error: rewritten in place on a terminal, and a line now and then in a log."""
     terminal = sys.stderr.isatty()
-    due, shown = time.monotonic() + 0.5, ""
+    width = 0
 
-    def show(done: int, total: int) -> None:
-        nonlocal due, shown
-        if time.monotonic() >= due:
-            due, shown = time.monotonic() + (0.1 if terminal else 5), f"{verb}: {done:,} of {total:,} runs"
-            click.echo(f"\r{shown}" if terminal else shown, nl=not terminal, err=True)
+    def show(phrase: str) -> None:
+        nonlocal width
+        line = f"{verb}: {phrase}"
+        width = max(width, len(line))
+        click.echo(f"\r{line:{width}}" if terminal else line, nl=not terminal, err=True)
 
     try:
-        yield show
+        yield throttled(show, first, every=0.1 if terminal else 2)
     finally:
-        if terminal and shown:
-            click.echo("\r" + " " * len(shown) + "\r", nl=False, err=True)
+        if terminal and width:
+            click.echo("\r" + " " * width + "\r", nl=False, err=True)

@@ -27,11 +27,9 @@ class Artifacts:
         """Whether `uri` leads nowhere while the folder `files`, to be linked as `home`, has content."""
         if uri == home.as_uri() or (path := local_path(uri)) is None:
             return False
-        if self.as_they_lie and not path.is_absolute():
+        if not uri or (self.as_they_lie and not path.is_absolute()):
             return has_entries(files)
-        return "\0" in str(path) or (
-            not has_entries(path) and has_entries(files) and os.path.realpath(path) != os.path.realpath(home)
-        )
+        return not has_entries(path) and has_entries(files) and ("\0" in str(path) or not _same_place(path, home))
 
     def repoint(self, document: Document, key: str, files: Path, home: Path) -> None:
         if self.is_stale(document.fields[key], files, home):
@@ -48,3 +46,7 @@ class Artifacts:
                 if self.is_stale(uri, files, home):
                     return home.as_uri()
         return None
+
+
+def _same_place(path: Path, other: Path) -> bool:
+    return os.path.realpath(path) == os.path.realpath(other)

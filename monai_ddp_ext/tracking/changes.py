@@ -14,7 +14,7 @@ from monai_ddp_ext.atomic import sync_folder
 from monai_ddp_ext.tracking.fixes import Fix, MakeFolder, MendMetric, Move, Remove, Write
 from monai_ddp_ext.tracking.liveness import await_writers
 from monai_ddp_ext.tracking.points import MetricReader
-from monai_ddp_ext.tracking.quarantine import Entry, Session, adopt, delete, digest, duplicate, give, make_folder
+from monai_ddp_ext.tracking.quarantine import Entry, Session, adopt, delete, digest, give, make_folder
 
 _RECENT_SECONDS = 60
 
@@ -90,7 +90,7 @@ class Changer:
         try:
             os.link(path, saved, follow_symlinks=False)
         except OSError:
-            duplicate(path, saved)
+            self.session.copy_in(path, entry)
         sync_folder(saved.parent)
 
     def _write(self, fix: Write) -> None:
@@ -147,6 +147,7 @@ class Changer:
                 carry_late_points(self.session, [entry])
 
     def _remove(self, path: Path, **details: Any) -> Entry:
+        staged = self.session.staged
         with self._journalled("remove", path, **details) as entry:
             saved = self.session.saved(entry)
             make_folder(saved.parent, like=self.session.folder)
@@ -155,11 +156,9 @@ class Changer:
             except OSError as failure:
                 if failure.errno != errno.EXDEV:
                     raise
-                delete(copy := self.session.folder / "copy.partial")
-                duplicate(path, copy)
-                copy.rename(saved)
-                sync_folder(saved.parent)
-                delete(path)
+                path.rename(staged)
+                self.session.copy_in(staged, entry)
+                delete(staged)
             sync_folder(saved.parent)
         return entry
 

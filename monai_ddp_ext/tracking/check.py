@@ -2,8 +2,9 @@
 
 from collections import deque
 
-from monai_ddp_ext.tracking.findings import Progress, StoreReport
+from monai_ddp_ext.tracking.findings import StoreReport
 from monai_ddp_ext.tracking.layout import Location, find_store
+from monai_ddp_ext.tracking.progress import Progress
 from monai_ddp_ext.tracking.scan import Scanner
 from monai_ddp_ext.tracking.walk import walk
 
@@ -15,11 +16,11 @@ def check_store(store: Location, *, progress: Progress | None = None) -> StoreRe
         UsageError: `store` is not a file store.
     """
     report = StoreReport(find_store(store))
-    read_all(Scanner(report), progress)
+    read_all(Scanner(report, progress))
     return report
 
 
-def read_all(scanner: Scanner, progress: Progress | None = None) -> None:
-    for record in walk(scanner, progress):
+def read_all(scanner: Scanner) -> None:
+    for record in walk(scanner):
         for key in record.metrics:
             deque(scanner.points(record, key), maxlen=0)

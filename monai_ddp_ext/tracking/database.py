@@ -16,8 +16,12 @@ from filelock import FileLock
 from monai_ddp_ext.atomic import replacing
 from monai_ddp_ext.errors import DDPExtError, UsageError
 from monai_ddp_ext.tracking import stack
+from monai_ddp_ext.tracking.layout import peek
 
 BUSY_SECONDS = 20.0
+# Others may be logging to the database, and MLflow gives up on a locked one after 20 s.
+TURN_SECONDS = 3.0
+_PAUSE_SECONDS = 0.12  # longer than SQLite's longest wait between two tries for a lock
 _PREFIX = "sqlite:///"
 _TABLES = {"alembic_version", "experiments", "runs", "metrics", "latest_metrics", "params", "tags"}
 _CACHE_KIB = 64 * 1024
@@ -44,11 +48,22 @@ def lock(path: Path, timeout: float = -1) -> FileLock:
 
 
 def is_new(path: Path) -> bool:
-    return not path.exists() or (path.is_file() and path.stat().st_size == 0)
+    """Whether there is no file, an empty one, or a database of one page, which has no tables."""
+    if not path.is_file():
+        return not path.exists()
+    size = path.stat().st_size
+    # Closing a file drops this process's SQLite locks on it, so only one that is too small to be MLflow's is opened.
+    return size == 0 or (size <= 4096 and peek(path).startswith(b"SQLite format 3\0") and not _journals(path))
+
+
+def _journals(path: Path) -> list[str]:
+    return [name for name in (f"{path}-journal", f"{path}-wal") if os.path.exists(name)]
 
 
 def create(path: Path) -> None:
     """Have MLflow write its schema. The file appears whole or not at all. Call it under the lock."""
+    for journal in _journals(path):
+        raise DDPExtError(f"{journal} is left from an earlier database, and would corrupt a new one. Move it away.")
     with replacing(path) as partial:
         partial.touch()
         done = subprocess.run(
@@ -70,9 +85,9 @@ def create(path: Path) -> None:
 
 
 @contextmanager
-def connect(path: Path, busy_seconds: float = BUSY_SECONDS) -> Iterator["Database"]:
+def connect(path: Path, busy_seconds: float | None = None) -> Iterator["Database"]:
     """Open an MLflow database. What is not committed at the end is rolled back."""
-    with closing(sqlite3.connect(path, timeout=busy_seconds, isolation_level=None)) as connection:
+    with closing(sqlite3.connect(path, timeout=busy_seconds or BUSY_SECONDS, isolation_level=None)) as connection:
         tables: set[str] = set()
         try:
             tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
@@ -91,13 +106,21 @@ class Database:
 
     def __init__(self, connection: sqlite3.Connection, tables: set[str]) -> None:
         self.execute = connection.execute
-        self.executemany = connection.executemany
         self.tables = tables
         self._connection = connection
+        self._began = 0.0
         self._columns: dict[str, set[str]] = {}
 
     def begin(self) -> None:
         self.execute("BEGIN IMMEDIATE")
+        self._began = time.monotonic()
+
+    def take_turns(self) -> None:
+        """Commit a transaction that has gone on for long, and let others in."""
+        if time.monotonic() - self._began > TURN_SECONDS:
+            self.commit()
+            time.sleep(_PAUSE_SECONDS)
+            self.begin()
 
     def commit(self) -> None:
         self._connection.commit()

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from monai_ddp_ext.tracking.artifacts import Artifacts
-from monai_ddp_ext.tracking.fixes import Write
 from monai_ddp_ext.tracking.layout import META, MODELS, is_folder, is_key, subfolders
 from monai_ddp_ext.tracking.metadata import Document, is_name, is_text, is_text_map, is_whole, one_of, optional
 from monai_ddp_ext.tracking.scan import Record, Scanner
@@ -133,18 +132,18 @@ def traces(scanner: Scanner, artifacts: Artifacts, experiment: Record) -> Iterat
         if document.broken:
             fields.pop("assessments", None)
 
+    def relink(folder: Path, key: str, value: str) -> str:
+        home = artifacts.home(folder / "artifacts", experiment.id, "traces", folder.name, "artifacts")
+        stale = key == _TRACE_LOCATION and artifacts.is_stale(value, folder / "artifacts", home)
+        return home.as_uri() if stale else value
+
     for folder in _recorded_folders(scanner, experiment.folder / "traces", _TRACE_INFO, "tags", "request_metadata"):
-        tags = scanner.values(folder / "tags")
+        tags = scanner.values(folder / "tags", partial(relink, folder))
         meta = scanner.document(folder / _TRACE_INFO, partial(complete, folder), tags)
         if meta is None:
             continue
         if "trace_id" in meta:
             scanner.note("newer_mlflow", folder, "a trace that MLflow 3 wrote")
-        home = artifacts.home(folder / "artifacts", experiment.id, "traces", folder.name, "artifacts")
-        if _TRACE_LOCATION in tags and artifacts.is_stale(old := tags[_TRACE_LOCATION], folder / "artifacts", home):
-            path, tags[_TRACE_LOCATION] = folder / "tags" / _TRACE_LOCATION, home.as_uri()
-            fix = Write(path, home.as_uri().encode(), old.encode())
-            scanner.damage([scanner.finding("moved_artifacts", path, old)], fix)
         trace = Record(
             "trace", folder.name, folder, meta, experiment, tags, scanner.values(folder / "request_metadata")
         )
@@ -207,7 +206,7 @@ def registry(scanner: Scanner, artifacts: Artifacts) -> Iterator[Record]:
             if document.fields.get(key) and (uri := artifacts.find(document.fields[key])):
                 document.correct(key, uri, "moved_artifacts")
 
-    for folder in scanner.folders(scanner.root / MODELS):
+    for folder in _named_folders(scanner, scanner.root / MODELS):
         versions = [inner for inner in subfolders(folder) if inner.name.startswith("version-")]
         if not (versions or os.path.lexists(folder / META)):
             if (folder / "artifacts").is_dir():
@@ -238,4 +237,13 @@ def _complete_times(folder: Path, document: Document) -> None:
 
 def _recorded_folders(scanner: Scanner, parent: Path, *signs: str) -> list[Path]:
     """The folders with a record in them. A database leaves folders here too, with only `artifacts`."""
-    return [folder for folder in scanner.folders(parent) if any(os.path.lexists(folder / sign) for sign in signs)]
+    return [f for f in _named_folders(scanner, parent) if any(os.path.lexists(f / sign) for sign in signs)]
+
+
+def _named_folders(scanner: Scanner, parent: Path) -> Iterator[Path]:
+    """The folders whose name can serve as an ID."""
+    for folder in scanner.folders(parent):
+        if folder.name.isprintable():
+            yield folder
+        else:
+            scanner.discard("stray", folder)

@@ -1,12 +1,8 @@
 """What a scan can find, and the report that lists it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-Progress = Callable[[int, int], None]
-"""Called with the number of runs done and the number in all."""
 
 _DROP = "move it to quarantine"
 # For each kind: what is wrong, and what repair does about it.
@@ -31,6 +27,7 @@ DAMAGE = {
     "stray": ("not MLflow's, but read as if it were", _DROP),
     "duplicate": ("a copy that holds nothing new", _DROP),
     "misplaced": ("a folder that MLflow cannot find under its ID", "move it"),
+    "dead_link": ("a link to a folder that is not there", "nothing; mount its disk, or delete the link"),
     "no_access": ("cannot be read", "nothing; ask its owner for access"),
 }
 # Worth knowing, but not damage: repair leaves these alone.
@@ -39,7 +36,7 @@ NOTES = {
     "being_written": "another process is writing this",
     "artifacts_only": "artifacts with no run here, as a database leaves them",
     "ignored_folder": "not MLflow's; MLflow skips it",
-    "nested_store": "a second store inside this one; check and migrate it separately",
+    "nested_store": "holds runs where MLflow does not look; they are not checked or migrated",
     "same_name": "two experiments share a name; MLflow logs to the newer one",
     "store_path": "MLflow 3 finds no runs in a store below a folder named 'artifacts'; migrate or move it",
 }

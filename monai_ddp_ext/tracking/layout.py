@@ -73,13 +73,14 @@ def find_store(location: Location) -> Path:
 def is_store(root: Path) -> bool:
     """Whether MLflow wrote this folder. Repair moves things, so a mere resemblance is not enough."""
     names = set(os.listdir(root))
-    if TRASH in names and names <= {TRASH, MODELS, "0"} and not subfolders(root / TRASH):
+    has_trash = (root / TRASH).is_dir()
+    if has_trash and (root.name == "mlruns" or names <= {TRASH, MODELS, "0"}):
         return True
     for folder in subfolders(root) + subfolders(root / TRASH):
         text = peek(folder / META)
         if b"artifact_location:" in text and b"experiment_id:" in text and b"model_id:" not in text:
             return True
-        if folder.name.isdecimal() and holds_runs(folder):
+        if folder.name.isdecimal() and ((has_trash and os.path.lexists(folder / META)) or holds_runs(folder)):
             return True
     return False
 

@@ -32,9 +32,10 @@ class Document:
             self.problem = "the file is missing" if raw is None else "the file is empty"
             return {}
         fields = _parse(raw)
-        if not raw.endswith((b"\n", b"\r")):
+        # MLflow sorts the fields and ends the last line. An editor need do neither.
+        if not raw.endswith((b"\n", b"\r")) and (fields is None or list(fields)[:-1] == sorted(list(fields)[:-1])):
             self.problem, self.line = "the file ends in mid-line", raw.count(b"\n") + 1
-            # MLflow sorts the fields and these come last. Part of a name is worth more than none.
+            # These come last. Part of a name is worth more than none.
             if fields is not None and raw.rpartition(b"\n")[2].startswith((b"name:", b"user_id:")):
                 return fields
             raw = raw[: raw.rfind(b"\n") + 1]

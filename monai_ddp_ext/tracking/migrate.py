@@ -2,27 +2,26 @@
 
 import os
 import sqlite3
-import time
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from monai_ddp_ext.errors import DDPExtError, UsageError
 from monai_ddp_ext.tracking import database
-from monai_ddp_ext.tracking.findings import Progress, StoreReport
+from monai_ddp_ext.tracking.findings import StoreReport
 from monai_ddp_ext.tracking.layout import Location, find_store, local_path
+from monai_ddp_ext.tracking.progress import Progress
 from monai_ddp_ext.tracking.rows import Copier
 from monai_ddp_ext.tracking.scan import Scanner
 from monai_ddp_ext.tracking.walk import walk
 
-# Others may be logging to the database, and MLflow gives up on a locked one after 20 s.
-_TRANSACTION_SECONDS = 3.0
-_PAUSE_SECONDS = 0.12  # longer than SQLite's longest wait between two tries for a lock
 _LIMITS = {
     "repeated_point": "Repeated points, stored once because MLflow's SQLite schema holds no duplicates",
     "infinity": "Infinite values, stored as the largest finite number (1.8e308) as MLflow does in SQLite",
     "dataset_name": "Points stored without their dataset name, for which MLflow's SQLite schema has no column",
     "huge_number": "Points left out because their step or timestamp does not fit SQLite's 64 bits",
     "model_point": "Points of logged models left out because another has the same run, step and timestamp",
+    "relinked": "Artifact paths that led nowhere, now pointing at the files in the store",
     "lost_dataset": "Run inputs left out because their dataset is lost",
     "model_version": "Model versions left out because the database has another version with that name and number",
     "older_schema": "Logged models, outputs and assessments left out because only an MLflow 3 database holds them",
@@ -64,6 +63,8 @@ def migrate_store(store: Location, to: Location, *, progress: Progress | None = 
                 pass
         with database.lock(path):
             if database.is_new(path):
+                if progress:
+                    progress("MLflow is creating the database")
                 database.create(path)
             with database.connect(path) as target:
                 return copy_store(root, path, target, progress)
@@ -84,21 +85,19 @@ def _target(to: Location) -> Path:
 
 
 def copy_store(root: Path, path: Path, target: database.Database, progress: Progress | None = None) -> MigrationReport:
-    """Transactions end between runs, so a migration that is killed leaves no run half copied."""
+    """Adding is idempotent, so a migration that was killed is completed by the next."""
     report = MigrationReport(root, uri=database.sqlite_uri(path))
-    scanner = Scanner(report)
+    scanner = Scanner(report, progress)
     copier = Copier(target, scanner)
     target.begin()
-    began = time.monotonic()
-    for record in walk(scanner, progress, as_they_lie=True):
-        if record.kind in ("run", "model", "trace") and time.monotonic() - began > _TRANSACTION_SECONDS:
-            target.commit()
-            time.sleep(_PAUSE_SECONDS)
-            target.begin()
-            began = time.monotonic()
+    for record in walk(scanner, as_they_lie=True):
         copier.copy(record)
+        target.take_turns()
     target.add_experiment("Default", root, number=0)
     target.commit()
+    # A sound store has these too: MLflow leaves the paths of a deleted experiment behind.
+    copier.limits += Counter("relinked" for finding in report.damage if finding.kind == "moved_artifacts")
+    report.damage = [finding for finding in report.damage if finding.kind != "moved_artifacts"]
     report.added = {"experiment": 0, "run": 0, "point": 0} | copier.added
     report.remarks = copier.remarks + [f"{_LIMITS[kind]}: {count:,}." for kind, count in copier.limits.items()]
     return report

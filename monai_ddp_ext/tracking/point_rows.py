@@ -3,7 +3,8 @@
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
 
 from monai_ddp_ext.errors import DDPExtError
 from monai_ddp_ext.tracking.database import Database
@@ -25,6 +26,7 @@ def copy_points(
             added += _insert(database, run_id, key, points)
             read += len(points)
             latest = max(max(points), latest or points[0])
+            database.take_turns()
     if latest:
         where = {"key": key, "run_uuid": run_id}
         known = database.get("latest_metrics", where, _COLUMNS)
@@ -36,7 +38,7 @@ def copy_points(
 def parse(block: bytes, limits: Counter[str]) -> list[Point]:
     """Sound lines as rows. `limits` counts what MLflow's tables cannot hold."""
     fields, lines = block.split(), block.splitlines()
-    if len(fields) == 3 * len(lines) and all(line.count(b" ") == 2 for line in lines):
+    if len(fields) == 3 * len(lines) and set(map(bytes.count, lines, repeat(b" "))) == {2}:
         steps, times = list(map(int, fields[2::3])), list(map(int, fields[0::3]))
         values = list(map(float, fields[1::3]))
         if math.isfinite(sum(values)) and max(max(times), max(steps), -min(steps)) < 2**63:
@@ -59,27 +61,36 @@ def parse(block: bytes, limits: Counter[str]) -> list[Point]:
 
 def _insert(database: Database, run_id: str, key: str, points: list[Point]) -> int:
     (last,) = database.execute("SELECT coalesce(max(rowid), 0) FROM metrics").fetchone()
-    added = 0
-    for start in range(0, len(points), _BATCH):
-        batch = points[start : start + _BATCH]
-        added += database.execute(
-            f"INSERT INTO metrics (run_uuid, key, {', '.join(_COLUMNS)}) "
-            f"VALUES {', '.join(['(?1, ?2, ?, ?, ?, ?)'] * len(batch))} ON CONFLICT DO NOTHING",
-            [run_id, key, *(number for point in batch for number in point)],
-        ).rowcount
+    for batch in _batches(points):
+        rows = ", ".join(["(?1, ?2, ?, ?, ?, ?)"] * len(batch))
+        database.execute(
+            f"INSERT OR IGNORE INTO metrics (run_uuid, key, {', '.join(_COLUMNS)}) VALUES {rows}",
+            [run_id, key, *chain.from_iterable(batch)],
+        )
     written = database.execute(
         f"SELECT {', '.join(_COLUMNS)} FROM metrics NOT INDEXED WHERE rowid > ? AND run_uuid = ? AND key = ?",
         (last, run_id, key),
     ).fetchall()
-    if written != points and not _accounted_for(database, run_id, key, points, written):
-        raise DDPExtError(f"The database did not return the points written for '{key}' of run {run_id}.")
-    return added
+    if written != points:
+        new = set(written)
+        if not (new.issubset(points) and _all_held(database, run_id, key, [p for p in points if p not in new])):
+            raise DDPExtError(f"The database did not return the points written for '{key}' of run {run_id}.")
+    return len(written)
 
 
-def _accounted_for(database: Database, run_id: str, key: str, points: list[Point], written: list[Point]) -> bool:
-    """Whether only these points were written, and the others were there before."""
-    query = f"SELECT 1 FROM metrics WHERE run_uuid = ? AND key = ? AND {' AND '.join(f'{c} = ?' for c in _COLUMNS)}"
-    wanted = set(points)
-    return wanted.issuperset(written) and all(
-        database.execute(query, (run_id, key, *point)).fetchone() for point in wanted.difference(written)
-    )
+def _all_held(database: Database, run_id: str, key: str, points: list[Point]) -> bool:
+    same = " AND ".join(f"{name} = column{number}" for number, name in enumerate(_COLUMNS, 1))
+    for batch in _batches(points):
+        rows = ", ".join(["(?, ?, ?, ?)"] * len(batch))
+        missing = database.execute(
+            f"SELECT 1 FROM (VALUES {rows}) "
+            f"WHERE NOT EXISTS (SELECT 1 FROM metrics WHERE run_uuid = ? AND key = ? AND {same})",
+            [*chain.from_iterable(batch), run_id, key],
+        )
+        if missing.fetchall():
+            return False
+    return True
+
+
+def _batches(points: list[Point]) -> Iterator[list[Point]]:
+    return (points[start : start + _BATCH] for start in range(0, len(points), _BATCH))

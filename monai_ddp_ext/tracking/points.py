@@ -114,16 +114,20 @@ class MetricReader:
         text = line.strip(b" \t")
         if not text:
             return "blank_line", None
+        kind, point = "", b""
         if len(text) <= MAX_LINE_BYTES:
             if line.endswith(b" ") and text.count(b" ") == 1:
                 return "bad_line", None  # MLflow would read the lost step as 0
             if self._is_point(text):
                 return None, text
             kind, point = self._respell(text)
-            if self._is_point(point):
-                return kind, None if kind == "fractional_step" else point
-        if point := self._last_point(text[-MAX_LINE_BYTES:]):
-            return "joined_lines", point
+            if kind in ("spacing", "float_number") and self._is_point(point):
+                return kind, point
+        # Two lines that ran together can pass for one with an odd step or dataset, so this comes first.
+        if last := self._last_point(text[-MAX_LINE_BYTES:]):
+            return "joined_lines", last
+        if self._is_point(point):
+            return kind, None if kind == "fractional_step" else point
         return "zero_bytes" if b"\0\0" in text else "bad_line", None
 
     def _is_point(self, text: bytes) -> bool:
@@ -137,7 +141,9 @@ class MetricReader:
         if len(time) < _MILLISECONDS:
             # Callers may log any timestamp, but this may also be the far end of a line that lost its start.
             return self._width != _MILLISECONDS or (bool(rest) and not self._after_damage)
-        return len(time) in _OTHER_UNITS and not time[-_MILLISECONDS:].startswith(time[:3])
+        # Or it is a timestamp that was cut, followed by the next line's, which starts with the same digits.
+        start = time[: 2 if self._width == _MILLISECONDS else 3]
+        return len(time) in _OTHER_UNITS and not time[-_MILLISECONDS:].startswith(start)
 
     def _respell(self, text: bytes) -> tuple[str, bytes]:
         """A line as MLflow would have written it, and what was different."""

@@ -4,7 +4,7 @@ import logging
 import os
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from monai_ddp_ext.tracking.check import check_store
 from monai_ddp_ext.tracking.findings import Finding, StoreReport, counted
 from monai_ddp_ext.tracking.layout import is_store, local_path
 from monai_ddp_ext.tracking.migrate import copy_store
+from monai_ddp_ext.tracking.progress import throttled
 from monai_ddp_ext.tracking.repair import repair_store
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 LOCK_SECONDS = 600.0
 BUSY_SECONDS = 5.0
+_PROGRESS_SECONDS = 10.0
 _SHOWN = 10
 
 
@@ -48,7 +50,9 @@ def prepare_store(uri: str, policy: "StorePolicy" = "repair", experiment: str | 
     folder = local_path(uri)
     if folder is None:
         if path := database.sqlite_path(uri.strip()):
-            with _tolerated(f"prepare the MLflow database {path}"):
+            with _tolerated(f"prepare the MLflow database {path}"), ExitStack() as held:
+                if database.is_new(path):
+                    held.enter_context(database.lock(path, LOCK_SECONDS))
                 _prepare_database(path, path.with_name("mlruns"), experiment)
         return uri
     folder = Path(os.path.abspath(folder))
@@ -56,15 +60,13 @@ def prepare_store(uri: str, policy: "StorePolicy" = "repair", experiment: str | 
         _refuse_damage(folder)
     if not stack.refuses_file_stores():
         if policy == "repair":
-            _repair(folder)
+            repair_and_log(folder)
         return uri
     path = folder.parent / ("mlflow.db" if folder.name == "mlruns" else f"{folder.name}.db")
     logger.info("This MLflow or MONAI refuses file stores, so runs are logged to %s", database.sqlite_uri(path))
-    with _tolerated(f"move the MLflow history in {folder} to {path}"):
+    with _tolerated(f"prepare the MLflow database {path}"), database.lock(path, LOCK_SECONDS):
         _migrate(folder, path, repair=policy == "repair")
-    with _tolerated(f"prepare the MLflow database {path}"):
-        if not database.is_new(path) or not _has_history(folder):
-            _prepare_database(path, folder, experiment)
+        _prepare_database(path, folder, experiment)
     return database.sqlite_uri(path)
 
 
@@ -94,7 +96,8 @@ def _refuse_damage(folder: Path) -> None:
         )
 
 
-def _repair(folder: Path) -> None:
+def repair_and_log(folder: Path) -> None:
+    """Repair the file store at `folder`, if there is one. The outcome is logged, and nothing is raised."""
     with _tolerated(f"repair the MLflow store {folder}"):
         if not _has_history(folder):
             return
@@ -114,28 +117,28 @@ def _warn_if_too_new(report: StoreReport) -> None:
 
 
 def _migrate(folder: Path, path: Path, repair: bool) -> None:
-    if not _has_history(folder) or _is_migrated(folder, path):
+    has_history = False
+    with _tolerated(f"read the MLflow store {folder}"):
+        has_history = _has_history(folder)
+    if not has_history or _is_migrated(folder, path):
         return
-    with database.lock(path, LOCK_SECONDS):
-        if _is_migrated(folder, path):
-            return
-        if repair:
-            _repair(folder)
-        logger.info("Copying the MLflow history in %s to %s", folder, path)
-        if database.is_new(path):
-            database.create(path)
-        stamp = _fingerprint(folder)
-        with database.connect(path, BUSY_SECONDS) as target:
-            report = copy_store(Path(os.path.realpath(folder)), path, target)
-            if report.ok:
-                target.stamp = stamp
+    if repair:
+        repair_and_log(folder)
+    logger.info("Copying the MLflow history in %s to %s", folder, path)
+    if database.is_new(path):
+        database.create(path)
+    stamp = _fingerprint(folder)
+    progress = throttled(lambda phrase: logger.info("Copying: %s", phrase), _PROGRESS_SECONDS, _PROGRESS_SECONDS)
+    with database.connect(path, BUSY_SECONDS) as target:
+        report = copy_store(Path(os.path.realpath(folder)), path, target, progress)
+        if report.ok:
+            target.stamp = stamp
     runs, points = counted(report.added["run"], "run"), counted(report.added["point"], "point")
     logger.info("Copied %s and %s to %s. Artifacts stay in %s, so keep that folder.", runs, points, path, folder)
     for remark in report.remarks:
         logger.warning("%s", remark)
-    if not report.ok:
-        unread = [finding for finding in report.damage if finding.kind == "no_access"]
-        logger.warning("Part of the MLflow store %s was not copied:\n%s", folder, _listed(unread))
+    if missed := [f for f in report.damage + report.notes if f.kind in ("no_access", "nested_store")]:
+        logger.warning("Part of the MLflow store %s was not copied:\n%s", folder, _listed(missed))
 
 
 def _is_migrated(folder: Path, path: Path) -> bool:
@@ -160,21 +163,19 @@ def _fingerprint(folder: Path) -> int:
             folders.remove("artifacts")
         folders.sort()
         for name in sorted(names):
-            status = os.lstat(path := os.path.join(parent, name))
-            total = zlib.crc32(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}"), total)
+            with suppress(OSError):
+                status = os.stat(path := os.path.join(parent, name))
+                total = zlib.crc32(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}"), total)
     return total % (2**31 - 1) + 1
 
 
 def _prepare_database(path: Path, artifacts: Path, experiment: str | None) -> None:
     """Workers that open a new database at the same time race on its schema."""
-    created = False
     if database.is_new(path):
-        with database.lock(path, LOCK_SECONDS):
-            if created := database.is_new(path):
-                logger.info("Creating the MLflow database %s", path)
-                database.create(path)
+        logger.info("Creating the MLflow database %s", path)
+        database.create(path)
     with database.connect(path, BUSY_SECONDS) as target:
-        has_default = not created and target.get("experiments", {"experiment_id": 0}, ["name"])
+        has_default = target.get("experiments", {"experiment_id": 0}, ["name"])
         if not has_default or (experiment and not target.get("experiments", {"name": experiment}, ["name"])):
             target.begin()
             target.add_experiment("Default", artifacts, number=0)

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -19,7 +20,6 @@ from monai_ddp_ext.tracking.layout import Location, local_path, subfolders
 
 FORMAT = 1
 JOURNAL = "journal.jsonl"
-STAGED = ".monai-ddp.partial"
 Entry = dict[str, Any]
 
 
@@ -71,9 +71,14 @@ class Session:
 
     @property
     def staged(self) -> Path:
-        """Where a new file is written first: on the store's file system, and where MLflow does not look."""
-        same = self.folder.stat().st_dev == self.root.stat().st_dev
-        return (self.folder if same else self.root) / STAGED
+        """The next change's temporary name, on the store's file system."""
+        return self._staged(len(self.entries))
+
+    def _staged(self, index: int) -> Path:
+        if self.folder.stat().st_dev == self.root.stat().st_dev:
+            return self.folder / f"{index}.partial"
+        # At the top of a store, MLflow skips files, and folders whose name ends like this.
+        return self.root / f".monai-ddp-{self.entries[0]['id']}-{index}.trash"
 
     def record(self, entry: Entry) -> None:
         line = json.dumps(entry).encode() + b"\n"
@@ -87,23 +92,35 @@ class Session:
 
     def settle(self) -> None:
         """After a kill or an error: strike out the last change if it was not made. Needs no free space."""
-        if self.entries and not self._was_made(last := self.entries[-1]):
-            if last["action"] in ("replace", "remove"):
+        delete(self.staged)
+        last, staged = self.entries[-1], self._staged(len(self.entries) - 1)
+        if not self._was_made(last, staged):
+            if last["action"] == "replace":
                 delete(self.saved(last))
             self.entries.pop()
             self._ends.pop()
             os.truncate(self.folder / JOURNAL, self._ends[-1])
-        delete(self.staged)
+        delete(staged)
 
-    def _was_made(self, entry: Entry) -> bool:
-        action = entry["action"]
+    def _was_made(self, entry: Entry, staged: Path) -> bool:
+        action, path = entry["action"], self.root / entry.get("to", entry.get("path", ""))
         if action in ("replace", "create"):
-            return not os.path.lexists(self.staged)
+            return not os.path.lexists(staged)
         if action == "remove":
+            if os.path.lexists(staged) and not os.path.lexists(self.saved(entry)):
+                if os.path.lexists(path):
+                    self.copy_in(staged, entry)
+                else:
+                    staged.rename(path)
             return os.path.lexists(self.saved(entry))
-        if action in ("mkdir", "move"):
-            return os.path.lexists(self.root / entry.get("to", entry["path"]))
-        return True
+        return action not in ("mkdir", "move") or os.path.lexists(path)
+
+    def copy_in(self, original: Path, entry: Entry) -> None:
+        """Save an original from another file system. It appears whole or not at all."""
+        delete(copy := self.folder / "copy.partial")
+        duplicate(original, copy)
+        copy.rename(self.saved(entry))
+        sync_folder(self.saved(entry).parent)
 
     def discard(self) -> None:
         (self.folder / JOURNAL).unlink(missing_ok=True)
@@ -141,7 +158,8 @@ class Quarantine:
         make_folder(folder, like=self.root)
         session = Session(folder, self.root)
         try:
-            session.record({"action": "begin", "format": FORMAT, "store": str(self.root), "time": int(time.time())})
+            origin = {"store": str(self.root), "time": int(time.time()), "id": uuid.uuid4().hex[:12]}
+            session.record({"action": "begin", "format": FORMAT, **origin})
         except OSError:
             session.discard()
             raise

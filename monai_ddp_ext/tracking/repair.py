@@ -8,9 +8,10 @@ from pathlib import Path
 from monai_ddp_ext.errors import DDPExtError
 from monai_ddp_ext.tracking.changes import Changer, Declined, carry_late_points, late_entries
 from monai_ddp_ext.tracking.check import read_all
-from monai_ddp_ext.tracking.findings import Finding, Progress, StoreReport
+from monai_ddp_ext.tracking.findings import Finding, StoreReport
 from monai_ddp_ext.tracking.fixes import Fix
 from monai_ddp_ext.tracking.layout import Location, find_store
+from monai_ddp_ext.tracking.progress import Progress
 from monai_ddp_ext.tracking.quarantine import Quarantine
 from monai_ddp_ext.tracking.scan import Scanner
 
@@ -52,7 +53,7 @@ def repair_store(
         if all(session.finished and not late_entries(session) for session in keeper.sessions()):
             try:
                 report = RepairReport(root)
-                read_all(Scanner(report, _stop), progress)
+                read_all(Scanner(report, progress, _stop))
                 return report
             except _Damaged:
                 pass
@@ -82,7 +83,7 @@ class _Repair:
         report, sessions = self._report, self._keeper.recover()
         for session in sessions:
             report.late_points += carry_late_points(session, late_entries(session))
-        read_all(Scanner(report, self._fix), progress)
+        read_all(Scanner(report, progress, self._fix))
         if self._changer and (session := self._changer.session).changes:
             if self._changer.writers_near:
                 time.sleep(_LATE_WRITE_SECONDS)

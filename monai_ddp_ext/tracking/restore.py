@@ -145,9 +145,9 @@ def _undo(session: Session, entry: Entry) -> None:
         except OSError as failure:
             if failure.errno != errno.EXDEV:
                 raise
-            delete(session.staged)
-            duplicate(saved, session.staged)
-            session.staged.replace(path)
+            delete(staged := session.staged)
+            duplicate(saved, staged)
+            staged.replace(path)
             sync_folder(path.parent)
             delete(saved)
     sync_folder(path.parent)

@@ -112,30 +112,36 @@ class Copier:
             "experiment_id": self._experiment,
         }
         new = database.put("runs", key, state | name | origin | rest)
-        behind = not new and self._catch_up(record, state, name)
-        if not new:
-            self._relink("runs", key, "artifact_uri", meta["artifact_uri"])
-        self._put_all("params", key, record.params, overwrite=behind)
-        tags = _tags(record, new)
-        if behind and "mlflow.runName" in tags:
-            tags["mlflow.runName"] = (database.get("runs", key, ["name"]) or name)["name"]
-        self._put_all("tags", key, tags, overwrite=behind)
+        if new and REPAIRED_TAG in record.tags:
+            self._put_all("tags", key, {REPAIRED_TAG: record.tags[REPAIRED_TAG]})
+        grew = False
         for metric in record.metrics:
             added, known = copy_points(database, record.id, metric, self._scanner.points(record, metric), self.limits)
             self.added["point"] += added
+            grew = grew or added > 0
             if new and known:
                 self.limits["repeated_point"] += known
+        behind = not new and self._catch_up(record, state, name, grew)
+        if not new:
+            self._relink("runs", key, "artifact_uri", meta["artifact_uri"])
+        self._put_all("params", key, record.params, overwrite=behind)
+        for tag, value in _tags(record, False).items():
+            database.put("tags", key | {"key": tag}, {"value": value}, overwrite=behind and tag != "mlflow.runName")
         return new
 
-    def _catch_up(self, record: Record, state: Row, name: Row) -> bool:
+    def _catch_up(self, record: Record, state: Row, name: Row, grew: bool) -> bool:
         """Update a run if the store knows more about it than the database does. Returns whether it did."""
         database, key = self._database, {"run_uuid": record.id}
         known = database.get("runs", key, ["status", "end_time"]) or {}
+        unfinished = known["status"] in ("RUNNING", "SCHEDULED")
         if REPAIRED_TAG in record.tags:
             return False
         if database.execute("DELETE FROM tags WHERE run_uuid = ? AND key = ?", (record.id, REPAIRED_TAG)).rowcount:
             state = state | name
-        elif known["status"] not in ("RUNNING", "SCHEDULED") and (state["end_time"] or 0) <= (known["end_time"] or 0):
+        elif not (
+            (unfinished and (grew or state["status"] != known["status"]))
+            or (state["end_time"] or 0) > (known["end_time"] or 0)
+        ):
             return False
         database.put("runs", key, state, overwrite=True)
         return True

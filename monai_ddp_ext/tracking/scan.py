@@ -16,6 +16,7 @@ from monai_ddp_ext.tracking.layout import REPAIRED_TAG, is_folder, is_key
 from monai_ddp_ext.tracking.liveness import Patience, has_writer
 from monai_ddp_ext.tracking.metadata import Document
 from monai_ddp_ext.tracking.points import MetricReader
+from monai_ddp_ext.tracking.progress import Progress
 
 OnDamage = Callable[[Sequence[Finding], Sequence[Fix]], None]
 MAX_RECORD_BYTES = 1 << 24
@@ -41,10 +42,18 @@ class Record:
 class Scanner:
     """Findings go into `report`, and with their fixes to `on_damage`."""
 
-    def __init__(self, report: StoreReport, on_damage: OnDamage | None = None) -> None:
+    def __init__(
+        self, report: StoreReport, progress: Progress | None = None, on_damage: OnDamage | None = None
+    ) -> None:
         self.root, self.report = report.store, report
         self.patience = Patience()
-        self._on_damage = on_damage
+        self.runs_in_all = 0
+        self._progress, self._on_damage = progress, on_damage
+
+    def tick(self, more_points: int = 0) -> None:
+        if self._progress:
+            points = self.report.points + more_points
+            self._progress(f"run {self.report.runs:,} of {self.runs_in_all:,}, {points:,} points")
 
     def finding(self, kind: str, path: Path, detail: str = "", line: int | None = None, last: int = 0) -> Finding:
         return Finding(kind, path.relative_to(self.root).as_posix(), line, last or line, detail)
@@ -73,7 +82,9 @@ class Scanner:
     def entries(self, folder: Path) -> list[os.DirEntry[str]]:
         """What a folder holds, if it exists. Anything else in its place is damage."""
         if not os.path.isdir(folder):
-            if os.path.lexists(folder):
+            if os.path.islink(folder):  # its disk may only be unmounted
+                self.damage([self.finding("no_access", folder, "a link to a folder that is not there")])
+            elif os.path.lexists(folder):
                 self.discard("stray", folder, "MLflow needs a folder here")
             return []
         with self.reading(folder), os.scandir(folder) as found:
@@ -99,27 +110,34 @@ class Scanner:
                 self.discard("stray", path, "a broken link or a special file")
         return found
 
-    def values(self, folder: Path) -> dict[str, str]:
-        """Parameters, tags or aliases."""
+    def values(self, folder: Path, relink: Callable[[str, str], str] | None = None) -> dict[str, str]:
+        """Parameters, tags or aliases. `relink` is given each key and value, and mends those that are paths."""
         found = {}
         for key, path in self.files(folder).items():
             with self.reading(path):
-                with path.open("rb") as stream:
-                    raw = stream.read(MAX_RECORD_BYTES + 1)
-                text = raw.decode(errors="replace")
-                if len(raw) > MAX_RECORD_BYTES:
-                    self.discard("stray", path, "far larger than any value that MLflow writes")
-                elif not _is_usable(folder.name, key, text) and not self._is_changing(path):
-                    self.discard("bad_value", path, repr(text[:40]))
-                elif "\0" not in text and text.encode() == raw:
+                if (text := self._value(folder.name, key, path, relink)) is not None:
                     found[key] = text
-                elif text.strip(_LOST + "\0"):
-                    found[key] = re.sub(f"[\0{_LOST}]+", _LOST, text)
-                    finding = self.finding("bad_value", path, "not UTF-8 text")
-                    self.damage([finding], Write(path, found[key].encode(), raw))
-                else:
-                    self.discard("bad_value", path, "not UTF-8 text")
         return found
+
+    def _value(self, group: str, key: str, path: Path, relink: Callable[[str, str], str] | None) -> str | None:
+        with path.open("rb") as stream:
+            raw = stream.read(min(os.fstat(stream.fileno()).st_size, MAX_RECORD_BYTES) + 1)
+        text, findings = raw.decode(errors="replace"), []
+        if len(raw) > MAX_RECORD_BYTES:
+            return self.discard("stray", path, "far larger than any value that MLflow writes")
+        if not _is_usable(group, key, text):
+            return None if self._is_changing(path) else self.discard("bad_value", path, repr(text[:40]))
+        if "\0" in text or text.encode() != raw:
+            text = re.sub(f"[\0{_LOST}]+", _LOST, text)
+            if text == _LOST:
+                return self.discard("bad_value", path, "not UTF-8 text")
+            findings.append(self.finding("bad_value", path, "not UTF-8 text"))
+        if relink and (moved := relink(key, text)) != text:
+            findings.append(self.finding("moved_artifacts", path, text))
+            text = moved
+        if findings:
+            self.damage(findings, Write(path, text.encode(), raw))
+        return text
 
     def _is_changing(self, path: Path) -> bool:
         return self.patience.changes(path, path.stat())
@@ -132,8 +150,6 @@ class Scanner:
         `tags` are the record's, and gain the tag that marks a rebuilt record.
         """
         with self.reading(path):
-            if os.path.lexists(path) and not path.is_file():
-                self.discard("stray", path, "MLflow needs a file here")
             document, busy = self._settled_document(path, complete)
             if busy:
                 self.note("being_written", path)
@@ -141,6 +157,8 @@ class Scanner:
                 detail = document.problem or "fields are missing"
                 self.discard("lost_record", path.parent if path.name == "meta.yaml" else path, detail)
             else:
+                if os.path.lexists(path) and not path.is_file():
+                    self.discard("stray", path, "MLflow needs a file here")
                 self._mend(path, document, tags)
             return None if document.hopeless else document.fields
         return None
@@ -153,7 +171,7 @@ class Scanner:
             raw, held = None, False
             if path.is_file():
                 with path.open("rb") as stream:
-                    raw = stream.read(MAX_RECORD_BYTES)
+                    raw = stream.read(min(os.fstat(stream.fileno()).st_size, MAX_RECORD_BYTES))
             document = Document(raw)
             complete(document)
             if not document.broken:
@@ -192,7 +210,9 @@ class Scanner:
                 ended = stream.seek(0, os.SEEK_END)
                 stream.seek(0)
                 reader = MetricReader(stream, of_model)
-                yield from reader
+                for block in reader:
+                    yield block
+                    self.tick(reader.points)
                 grew = stream.tell() > ended
             self.report.points += 0 if of_model else reader.points
             flaws = [flaw for flaw in reader.flaws if flaw.kind != "cut_line" or not (busy or grew)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from monai_ddp_ext.tracking import layout
+from monai_ddp_ext.tracking.fixes import MakeFolder, Remove
 from monai_ddp_ext.tracking.layout import EXPERIMENT_ID, GENERATED_RUN_ID, META, MODELS, RUN_ID, TRASH
 from monai_ddp_ext.tracking.metadata import Document
 from monai_ddp_ext.tracking.scan import Scanner
@@ -20,13 +21,16 @@ class Place:
     id: str
     deleted: bool = False
     runs: list["Place"] = field(default_factory=list)
+    inner_copies: list[Path] = field(default_factory=list)
 
 
 def survey(scanner: Scanner) -> list[Place]:
     """The experiments with their runs, active ones first."""
     root = scanner.root
     folders, loose_runs = [], []
-    for folder in scanner.folders(root) + scanner.folders(root / TRASH):
+    if (root / TRASH).is_file():
+        scanner.damage([scanner.finding("stray", root / TRASH)], Remove(root / TRASH), MakeFolder(root / TRASH))
+    for folder in scanner.folders(root) + layout.subfolders(root / TRASH):
         if folder in (root / TRASH, root / MODELS):
             continue
         if _is_alias(folder, root):
@@ -36,13 +40,15 @@ def survey(scanner: Scanner) -> list[Place]:
         elif _is_experiment(folder):
             folders.append(folder)
         else:
-            _foreign(scanner, folder, bool(EXPERIMENT_ID.fullmatch(folder.name)))
+            _foreign(scanner, folder, harmless=bool(EXPERIMENT_ID.fullmatch(folder.name)))
     experiments = _name_experiments(scanner, folders)
-    runs = [(place, folder) for place in experiments for folder in _run_folders(scanner, place.folder)]
+    runs = [(place, folder) for place in experiments for folder in _run_folders(scanner, place, place.folder)]
     by_id = {place.id: place for place in experiments}
     for folder in loose_runs:
         if home := by_id.get(_recorded(folder, "experiment_id")) or next(iter(experiments), None):
             runs.append((home, folder))
+        else:
+            scanner.damage([scanner.finding("misplaced", folder, "a run with no experiment; create one first")])
     _name_runs(scanner, runs)
     return experiments
 
@@ -52,12 +58,16 @@ def _is_experiment(folder: Path) -> bool:
         return True
     if folder.name.isdecimal() and not (os.access(folder, os.R_OK | os.X_OK) and layout.has_entries(folder)):
         return True
-    return b"artifact_location:" in layout.peek(folder / META) or layout.holds_runs(folder)
+    return _describes_experiment(folder) or layout.holds_runs(folder)
 
 
-def _run_folders(scanner: Scanner, experiment: Path) -> list[Path]:
+def _describes_experiment(folder: Path) -> bool:
+    return b"artifact_location:" in layout.peek(folder / META)
+
+
+def _run_folders(scanner: Scanner, experiment: Place, parent: Path) -> list[Path]:
     found = []
-    for folder in scanner.folders(experiment):
+    for folder in scanner.folders(parent):
         if folder.name in (*layout.EXPERIMENT_FOLDERS, META):
             continue
         if _is_alias(folder, scanner.root):
@@ -66,19 +76,24 @@ def _run_folders(scanner: Scanner, experiment: Path) -> list[Path]:
             found.append(folder)
         elif not os.access(folder, os.R_OK | os.X_OK):
             scanner.damage([scanner.finding("no_access", folder)])
+        elif _describes_experiment(folder) and not folder.is_symlink():
+            # `cp -r` onto an existing folder puts the copy inside it.
+            experiment.inner_copies.append(folder)
+            found += _run_folders(scanner, experiment, folder)
         else:
-            _foreign(scanner, folder, bool(RUN_ID.fullmatch(folder.name)))
+            _foreign(scanner, folder, harmless=not folder.name.startswith("."))
     return found
 
 
-def _foreign(scanner: Scanner, folder: Path, valid_name: bool) -> None:
-    """A folder that is neither experiment nor run stays, unless MLflow trips over it."""
-    if not valid_name or os.path.lexists(folder / META):
-        scanner.discard("stray", folder)
-    elif any((inner / "artifacts").is_dir() for inner in (folder, *layout.subfolders(folder))):
-        scanner.note("artifacts_only", folder)
-    elif os.access(folder, os.R_OK) and layout.is_store(folder):
+def _foreign(scanner: Scanner, folder: Path, harmless: bool) -> None:
+    """A folder that is neither experiment nor run stays, unless MLflow trips over its name or its metadata."""
+    holds_runs = layout.holds_runs(folder) or (os.access(folder, os.R_OK | os.X_OK) and layout.is_store(folder))
+    if not harmless or os.path.lexists(folder / META):
+        scanner.discard("stray", folder, "it holds runs; migrate them separately" if holds_runs else "")
+    elif holds_runs:
         scanner.note("nested_store", folder)
+    elif any(os.path.isdir(inner / "artifacts") for inner in (folder, *layout.subfolders(folder))):
+        scanner.note("artifacts_only", folder)
     else:
         scanner.note("ignored_folder", folder)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from monai_ddp_ext.tracking import extras
 from monai_ddp_ext.tracking.artifacts import Artifacts
-from monai_ddp_ext.tracking.findings import Progress
 from monai_ddp_ext.tracking.fixes import MakeFolder, Move
 from monai_ddp_ext.tracking.layout import META, RUN_FOLDERS, has_entries, local_path
 from monai_ddp_ext.tracking.metadata import Document, is_name, is_text, is_whole, one_of, optional
@@ -19,11 +18,12 @@ STATUSES = {1: "RUNNING", 2: "SCHEDULED", 3: "FINISHED", 4: "FAILED", 5: "KILLED
 _NUMBERS = {name: number for number, name in STATUSES.items()}
 
 
-def walk(scanner: Scanner, progress: Progress | None = None, as_they_lie: bool = False) -> Iterator[Record]:
+def walk(scanner: Scanner, as_they_lie: bool = False) -> Iterator[Record]:
     """Every record, each after its parent. The caller reads a record's metrics before it asks for the next."""
     experiments = survey(scanner)
     artifacts = Artifacts(scanner.root, experiments, as_they_lie)
-    total, done, names = sum(len(place.runs) for place in experiments), 0, set()
+    scanner.runs_in_all = sum(len(place.runs) for place in experiments)
+    names = set()
     if "artifacts" in scanner.root.parts:
         scanner.note("store_path", scanner.root)
     for place in experiments:
@@ -43,9 +43,9 @@ def walk(scanner: Scanner, progress: Progress | None = None, as_they_lie: bool =
                 yield run
                 yield from extras.links(scanner, run, datasets)
                 _settle(scanner, run_place, place.folder)
-            done += 1
-            if progress:
-                progress(done, total)
+                scanner.tick()
+        for copy in reversed(place.inner_copies):
+            scanner.discard("stray", copy / META, "an experiment inside another")
         yield from extras.models(scanner, artifacts, experiment)
         yield from extras.traces(scanner, artifacts, experiment)
         _settle(scanner, place, place.folder.parent)
@@ -143,8 +143,9 @@ def _require_folders(scanner: Scanner, run: Path, live: bool) -> None:
         if os.path.isdir(folder):
             continue
         with scanner.reading(folder):
-            if name == "artifacts" and folder.is_symlink():
-                scanner.damage([scanner.finding("no_access", folder, "a link to a folder that is not there")])
+            if folder.is_symlink():  # the scanner has reported the other two
+                if name == "artifacts":
+                    scanner.damage([scanner.finding("dead_link", folder)])
                 continue
             if name == "artifacts" and folder.exists():
                 scanner.discard("stray", folder, "MLflow needs a folder here")

@@ -28,6 +28,7 @@ class Agent:
         self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
         self._stop_signal: int | None = None
         self._has_workers = False
+        self._watch: Watch | None = None
 
     def serve(self, flags: list[str]) -> NoReturn:
         """Elastic gets a thread of its own, where it leaves the signal handlers alone and may block."""
@@ -48,6 +49,8 @@ class Agent:
                         self._note_stop(content)
                     else:
                         self._orders.put(Order(**content))
+        if self._has_workers and self._watch:
+            self._watch.abandon()
         processes.kill_all(processes.descendants)
         processes.reap_orphans()
         os._exit(0)
@@ -67,8 +70,8 @@ class Agent:
                     self._send("meeting", elastic.meeting_place)
                 elastic.meet(order.command, len(order.envs), order.attempt)
                 self._has_workers = True
-                watch = Watch(elastic, order, stderr, self._lifeline, lambda text: self._send("warning", text))
-                outcome = watch.run(lambda: self._stop_signal)
+                self._watch = Watch(elastic, order, stderr, self._lifeline, lambda text: self._send("warning", text))
+                outcome = self._watch.run(lambda: self._stop_signal)
                 if all(ending.kind == "finished" for ending in outcome.endings):
                     elastic.close()
                 self._send("outcome", asdict(outcome))

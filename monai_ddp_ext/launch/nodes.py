@@ -29,7 +29,7 @@ class Nodes:
         self._thread.start()
 
     def publish(self, **changes: Any) -> None:
-        self.state = {**self.state, **changes}
+        self.state.update(changes)
         self._wake.set()
 
     def silent(self, seconds: float) -> list[int]:
@@ -38,7 +38,8 @@ class Nodes:
         return [
             node
             for node, state in self.others.items()
-            if "records" not in state and (self.store_is_gone or now - self._heard[node] > seconds)
+            if "records" not in state
+            and (self.store_is_gone or state.get("has_left") or now - self._heard[node] > seconds)
         ]
 
     def has_store(self, within: float) -> bool:
@@ -46,6 +47,11 @@ class Nodes:
 
     def forgive(self) -> None:
         self._heard = dict.fromkeys(self.others, time.monotonic())
+
+    def leave(self) -> None:
+        """Say that this node is about to vanish, and then nothing more."""
+        self.publish(has_left=True)
+        self._thread.join(timeout=0.5)
 
     def close(self, lost: list[int]) -> None:
         """Stay until the others have read our last word: the store may live in this process."""
@@ -63,10 +69,12 @@ class Nodes:
         try:
             while not self._closed:
                 self._wake.clear()
-                tick, state = tick + 1, self.state
+                tick, state = tick + 1, self.state.copy()
                 if self.others:
                     self._store.set(f"node/{self._node}", json.dumps({**state, "tick": tick}))
                     self._published = state
+                if state.get("has_left"):
+                    return
                 for node, known in self.others.items():
                     if known or self._store.check([f"node/{node}"]):
                         self.others[node] = json.loads(self._store.get(f"node/{node}"))

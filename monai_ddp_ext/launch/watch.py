@@ -65,6 +65,11 @@ class Watch:
             self._end_workers(signal.SIGTERM, _WAIT_FOR_EXIT)
         return self._with_other_nodes(ending, self._sweep(), stop_signal)
 
+    def abandon(self) -> None:
+        """From another thread, when the supervisor has died: the other nodes need not wait to notice."""
+        if nodes := getattr(self, "_nodes", None):
+            nodes.leave()
+
     def _start(
         self, local_rank: int, argv: Sequence[str], env: dict[str, str], out: IO[str] | None, err: IO[str] | None
     ) -> Any:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from monai_ddp_ext.atomic import replacing
 from monai_ddp_ext.auto3dseg.command import Command
 from monai_ddp_ext.auto3dseg.distribution import take_over_distribution
+from monai_ddp_ext.auto3dseg.heartbeat import Heartbeat
 from monai_ddp_ext.auto3dseg.inversion import invert_geometry_only
 from monai_ddp_ext.auto3dseg.plan import Plan
 from monai_ddp_ext.auto3dseg.record import Record, configs_digest, state_dir_of
@@ -20,7 +20,7 @@ from monai_ddp_ext.auto3dseg.restart import Restart, plan_restart, with_settings
 from monai_ddp_ext.auto3dseg.torch_view import show_to, torch_views
 from monai_ddp_ext.auto3dseg.tracker import Tracker
 from monai_ddp_ext.devices import worker_device
-from monai_ddp_ext.launch import attempt, beat
+from monai_ddp_ext.launch import attempt
 
 
 def prepare() -> None:
@@ -51,23 +51,18 @@ def prepare() -> None:
             record.write(state_dir)
 
     take_over_distribution(device, plan.mode, tracker.tag)
-    show_to(folder, torch_views(device, int(os.environ["WORLD_SIZE"]), plan.memory, _atomic_save(note)))
-    register_module_forward_pre_hook(_beat)
+    save = _atomic_save(Heartbeat(), note)
+    show_to(folder, torch_views(device, int(os.environ["WORLD_SIZE"]), plan.memory, save))
     invert_geometry_only()
 
 
-@torch.compiler.disable
-def _beat(module: torch.nn.Module, inputs: Any) -> None:
-    beat("train" if torch.is_grad_enabled() else "validate")
-
-
-def _atomic_save(note: Callable[[str], None]) -> Callable[..., None]:
+def _atomic_save(heartbeat: Heartbeat, note: Callable[[str], None]) -> Callable[..., None]:
     """`torch.save`, so that a kill leaves the old checkpoint or the whole new one."""
 
     def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         if not isinstance(f, str | os.PathLike) or (os.path.exists(f) and not os.path.isfile(f)):
             return torch.save(obj, f, *args, **kwargs)
-        beat("save")
+        heartbeat.beat("save")
         with replacing(Path(f).resolve()) as partial, partial.open("wb") as stream:
             torch.save(obj, stream, *args, **kwargs)
         note(os.path.abspath(f))

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from textwrap import shorten
 
 from monai_ddp_ext.demo import cases, history, picture
 from monai_ddp_ext.demo.server import Server
@@ -14,8 +15,8 @@ from monai_ddp_ext.errors import TrainingFailed
 from monai_ddp_ext.label.scaffold import shipped_app, write_wrapper
 
 MODEL = "brain_tissue"
-EPOCHS = 10
-KILL_IN_EPOCH = 4
+EPOCHS = 15
+KILL_IN_EPOCH = 6
 _WORTH_SHOWING = re.compile(r"\(monai_ddp_ext[\w.:]*\) - (?!.*Using Device|New Model)(.*)")
 _VALIDATED = re.compile(r"Epoch\[(\d+)\] Metrics -- val_mean_dice: ([\d.]+)")
 
@@ -43,7 +44,7 @@ def run_demo(out: Path, studies: Path | None, say: Callable[[str], None]) -> Non
         say(f"Asking {server.url} to train on two workers. They take a while to start.")
         # Two workers cannot share one GPU.
         request = {"max_epochs": EPOCHS} | ({"device": "cpu"} if len(inventory().gpus) == 1 else {})
-        watcher = _Watcher(server, say)
+        watcher = _Watcher(server, lambda text: say(shorten(text.replace(f"{folder}/", ""), 200)))
         status = server.train(MODEL, request, watcher)
         watcher()
         if status["status"] != "DONE":
@@ -81,9 +82,9 @@ class _Watcher:
         lines = self.server.output().split("\n")[:-1]
         for line in lines[self.lines_seen :]:
             if ours := _WORTH_SHOWING.search(line):
-                self.say(f"  {ours[1]}")
+                self.say(ours[1])
             elif validated := _VALIDATED.search(line):
-                self.say(f"  Epoch {validated[1]} of {EPOCHS}: validation Dice {validated[2]}")
+                self.say(f"Epoch {validated[1]} of {EPOCHS}: validation Dice {validated[2]}")
             elif f"Epoch: {KILL_IN_EPOCH}/" in line and not self.killed and (worker := self.server.workers().get(1)):
                 self.say("Killing worker 1.")
                 worker.kill()

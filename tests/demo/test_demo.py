@@ -27,7 +27,7 @@ def test_the_demo_learns_past_a_damaged_store_and_a_killed_worker(tmp_path, stac
     old, new = read_runs(store_uri(folder))
     assert (old.name, len(old.curves["train_mean_dice"])) == (OLD_RUN, 5)
     assert new.status == "FINISHED"
-    assert [step for step, _ in new.curves["val_mean_dice"]] == list(range(1, 11))
+    assert [step for step, _ in new.curves["val_mean_dice"]] == list(range(1, 16))
     assert max(dice for _, dice in new.curves["val_mean_dice"]) > 0.8
 
 

@@ -14,7 +14,7 @@ from monailabel.transform.post import Restored
 
 LABELS = {"grey_matter": 1, "white_matter": 2}
 CLASSES = len(LABELS) + 1
-PATCH = (32, 32, 32)
+PATCH = (16, 16, 16)
 
 
 def small_unetr() -> UNETR:
@@ -28,17 +28,20 @@ def load(*keys: str) -> list[Any]:
     return [
         transforms.LoadImaged(keys, ensure_channel_first=True),
         transforms.ScaleIntensityRangePercentilesd("image", lower=0, upper=99.5, b_min=0, b_max=1),
+        transforms.ScaleIntensityRanged(
+            "image", a_min=0.5, a_max=1, b_min=-2, b_max=2, clip=True
+        ),  # The tissues' range.
     ]
 
 
 def windows() -> SlidingWindowInferer:
-    return SlidingWindowInferer(PATCH, sw_batch_size=4, overlap=0)
+    return SlidingWindowInferer(PATCH, sw_batch_size=32, overlap=0)
 
 
 class TissueTrain(BasicTrainTask):
     def __init__(self, model_dir: str, network: torch.nn.Module, **kwargs: Any) -> None:
         self._network = network
-        config = {"max_epochs": 10, "val_split": 0.25, "dataset": ["CacheDataset", "Dataset"]}
+        config = {"max_epochs": 15, "val_split": 0.25, "dataset": ["CacheDataset", "Dataset"]}
         super().__init__(model_dir, "Train grey and white matter segmentation", config=config, amp=False, **kwargs)
 
     def network(self, context: Context) -> torch.nn.Module:
@@ -55,7 +58,7 @@ class TissueTrain(BasicTrainTask):
         return [
             *load(*keys),
             transforms.SpatialPadd(keys, PATCH),
-            transforms.RandSpatialCropSamplesd(keys, PATCH, num_samples=2),
+            transforms.RandSpatialCropSamplesd(keys, PATCH, num_samples=6),
             transforms.RandFlipd(keys, prob=0.5, spatial_axis=0),
             transforms.SelectItemsd(keys),
         ]

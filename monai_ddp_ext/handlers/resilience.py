@@ -180,6 +180,7 @@ class ResilienceHandler:
     def _finish(self) -> None:
         if group.rank() == 0:
             self._checkpoints.write_note("finished", {"job": _job()})
+        beat("done")
 
 
 def _job() -> str | None:

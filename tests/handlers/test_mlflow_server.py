@@ -48,6 +48,7 @@ def server(tmp_path):
     server.kill()
 
 
+@pytest.mark.extended
 def test_an_outage_costs_one_warning_and_no_point(server, caplog):
     server.start()
     engine, handler = counting(server.uri)

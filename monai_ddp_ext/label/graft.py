@@ -6,7 +6,9 @@ from functools import cache
 from typing import Any
 
 from monailabel.tasks.train.basic_train import BasicTrainTask
+from monailabel.tasks.train.bundle import BundleTrainTask
 
+from monai_ddp_ext.label.bundle_task import ResilientBundleTask
 from monai_ddp_ext.label.conf import parse_conf
 from monai_ddp_ext.label.host import refusing_at_start, remember_gpu_mask
 from monai_ddp_ext.label.task import ResilientTrainTask
@@ -14,7 +16,7 @@ from monai_ddp_ext.label.task import ResilientTrainTask
 logger = logging.getLogger(__name__)
 
 # For each stock base class, the subclass of it that is ours.
-_OURS: dict[type, type] = {BasicTrainTask: ResilientTrainTask}
+_OURS: dict[type, type] = {BasicTrainTask: ResilientTrainTask, BundleTrainTask: ResilientBundleTask}
 
 
 def harden(trainers: Mapping[str, Any], conf: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -1,0 +1,134 @@
+"""Adapting a parsed config, in a worker, before any of it is evaluated. The bundle's files stay as they are."""
+
+import copy
+import json
+import os
+import random
+import re
+import sys
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from monai.bundle import ConfigParser
+
+from monai_ddp_ext.bundle import shape
+from monai_ddp_ext.bundle.config import Config, get, is_expression, origin, target, walk
+from monai_ddp_ext.bundle.shape import OURS
+from monai_ddp_ext.devices.ranks import DEVICE
+from monai_ddp_ext.handlers import group
+from monai_ddp_ext.launch import join_group
+
+_PARTS = "ddp_ext_parts"
+_ENGINES = "monai_ddp_ext.bundle.engines"
+_DDP = "DistributedDataParallel"
+_FIRST_GPU = re.compile(
+    r"""torch\.device\(\s*["']cuda(:0)?["'](\s+if torch\.cuda\.is_available\(\) else ["']cpu["'])?\s*\)"""
+)
+_INCIDENTAL = (OURS, "_meta_", "device", "run_name", "save_execute_config")
+
+
+def protect(parser: ConfigParser, config_folder: Path | None, folder: Path | None = None) -> None:
+    """Give the config this worker's device, `AutoDDP`, shards and our handlers. Every rank must call this."""
+    parser.resolve_macro_and_relative_ids()
+    config: Config = parser.config
+    shape.require_trainer(config)
+    options, bundle = shape.overlay_options(config), shape.bundle_folder(config_folder or Path())
+    sys.path.insert(1, str(bundle))  # MONAI does so only after `initialize`, which may build the trainer.
+    config[OURS].pop("hook", None)
+    tracking = config[OURS].pop("tracking", {})
+    trainers, evaluators = shape.trainers(config), shape.evaluators(config)
+    folder, identity = folder or shape.state_folder(config, bundle), _identity(config, bundle)
+
+    parts: Config = {
+        "wrap": _function("monai_ddp_ext.AutoDDP", mode=options.mode),
+        "shard": _function("monai_ddp_ext.bundle.shards.shard_for_training"),
+        "evaluator": _function(f"{_ENGINES}.protect_evaluator", handlers=tracking.get("validator", [])),
+        "store": _function(f"{_ENGINES}.prepare_tracking", policy=options.store),
+    }
+    config[_PARTS] = parts
+    for number in range(len(trainers)):
+        own_folder = folder / f"trainer_{number}" if len(trainers) > 1 else folder
+        # As numbers, since the parser would take a '#' or '@' in a path for its own.
+        places = {"folder": os.fsencode(own_folder).hex(), "bundle": os.fsencode(bundle).hex()}
+        settings = {"identity": identity, "mode": options.mode, "resume": options.resume, **places}
+        handlers = copy.deepcopy(tracking.get("trainer", []))
+        parts[f"trainer_{number}"] = _function(f"{_ENGINES}.protect_trainer", handlers=handlers, **settings)
+
+    if "RANK" in os.environ:
+        _join(on_cpu=config.get("device") == "cpu")
+        _use_own_device(parser)
+        _use_auto_ddp(parser, options.mode)
+    for key, value in list(walk(config)):
+        if target(value) == "DistributedSampler" and "even_divisible" in value:
+            value["even_divisible"] = True  # As training needs it. Validation gets shards of ours.
+        elif target(value) == "MLFlowHandler" and value["_target_"].startswith(("MLFlowHandler", "monai")):
+            value["_target_"] = "monai_ddp_ext.handlers.MLFlowHandler"
+            _pass_through(parser, key, "store")
+    for number, key in enumerate(trainers):
+        _pass_through(parser, origin(config, f"{key}::train_data_loader"), "shard")
+        _pass_through(parser, key, f"trainer_{number}")
+    for key in evaluators:
+        _pass_through(parser, key, "evaluator")
+    parser.parse(reset=True)
+
+
+def _identity(config: Config, bundle: Path) -> int:
+    """Changes with the config, the overrides and the bundle's own code."""
+    settings = {key: value for key, value in config.items() if key not in _INCIDENTAL}
+    code = [zlib.crc32(path.read_bytes()) for path in sorted(bundle.glob("scripts/**/*.py"))]
+    return zlib.crc32(json.dumps([settings, code], skipkeys=True, default=repr).encode())
+
+
+def _join(on_cpu: bool) -> None:
+    """Join the group, and make harmless the calls with which a bundle would do so itself."""
+    if on_cpu:
+        os.environ.setdefault(DEVICE, "cpu")
+    if join_group().type == "cpu":
+        torch.cuda.set_device = lambda device: None
+    join = dist.init_process_group
+    dist.init_process_group = lambda *args, **kwargs: None if dist.is_initialized() else join(*args, **kwargs)
+    # A config that splits its cases at random must split them alike on every rank.
+    seed = group.from_first(random.getrandbits(32))
+    for seed_with in (random.seed, np.random.seed, torch.manual_seed):
+        seed_with(seed)
+
+
+def _use_own_device(parser: ConfigParser) -> None:
+    for key, value in list(walk(parser.config)):
+        if key.endswith(("::device", "::map_location")) and value in ("cuda", "cuda:0"):
+            parser[key] = "@device"
+        elif is_expression(value):
+            parser[key] = _FIRST_GPU.sub("@device", value)
+    parser["device"] = {"_target_": "monai_ddp_ext.worker_device"}
+
+
+def _use_auto_ddp(parser: ConfigParser, mode: str) -> None:
+    expressions = [(key, value) for key, value in walk(parser.config) if is_expression(value)]
+    aliases = [name for _, value in expressions for name in re.findall(rf"import {_DDP} as (\w+)", value)]
+    call = re.compile(rf"(?<![\w.@:])((\w+\.)*{'|'.join([_DDP, *aliases])})\(")
+    for key, value in expressions:
+        parser[key] = call.sub(f"@{_PARTS}::wrap(", value)
+    for _, value in list(walk(parser.config)):
+        if target(value) == _DDP:
+            value.update(_target_="monai_ddp_ext.AutoDDP", mode=mode, device_ids=None, output_device=None)
+
+
+def _pass_through(parser: ConfigParser, key: str, part: str) -> None:
+    """Have what `key` evaluates to go through one of our functions. Its own keys stay, as others may refer to them."""
+    value, function = get(parser.config, key), f"@{_PARTS}::{part}"
+    if is_expression(value):
+        parser[key] = f"${function}({value[1:]})"
+    elif target(value) and "ddp_ext_then" not in value:
+        value.update(ddp_ext_make=_function(value["_target_"]), ddp_ext_then=function, _target_=f"{__name__}.make_then")
+
+
+def make_then(ddp_ext_make: Any, ddp_ext_then: Any, **arguments: Any) -> Any:
+    return ddp_ext_then(ddp_ext_make(**arguments))
+
+
+def _function(name: str, **arguments: Any) -> Config:
+    return {"_target_": name, "_mode_": "callable", **arguments}

@@ -1,0 +1,108 @@
+"""One supervised training of a bundle, as the supervising process sees it."""
+
+import logging
+import pickle
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from monai_ddp_ext.atomic import write_json
+from monai_ddp_ext.bundle import OVERLAY, receipt, shape
+from monai_ddp_ext.bundle.arguments import Arguments
+from monai_ddp_ext.bundle.config import Config, normal, read_config, read_file, references, walk
+from monai_ddp_ext.bundle.shape import OURS
+from monai_ddp_ext.devices import Placement
+from monai_ddp_ext.diagnose.root_cause import Verdict
+from monai_ddp_ext.launch import Job, Report, supervise
+from monai_ddp_ext.lock import locked
+from monai_ddp_ext.options import Options, suggest
+
+logger = logging.getLogger(__name__)
+
+# What `--tracking mlflow` adds to a config.
+TRACKING_KEYS = ("output_dir", "tracking_uri", "experiment_name", "run_name", "save_execute_config", "is_not_rank0")
+
+_NEVER_TRAINED = Verdict(
+    cause="exception",
+    summary="the bundle did not train",
+    rank=None,
+    evidence="Its workers ended without an error, but its trainer never ran to the end.",
+    remedy="Check that the config calls the trainer's run() for at least one epoch, and that nothing exits before.",
+)
+
+
+@dataclass(frozen=True)
+class BundleTraining:
+    arguments: Arguments
+    config: Config
+    options: Options
+    folder: Path
+
+    @classmethod
+    def plan(cls, arguments: Arguments, settings: Mapping[str, Any], folder: Path | None = None) -> "BundleTraining":
+        """Read the config with the overlay, and refuse what cannot be trained. `settings` beat the overlay's."""
+        files = [name for name in arguments.files if Path(name).resolve() != OVERLAY.resolve()] or arguments.files
+        config = read_config([OVERLAY, *files], arguments.overrides)
+        workflow = dict(arguments.workflow)
+        if not workflow.get("run_id"):  # Older bundles have one section, `training`.
+            workflow["run_id"] = "training" if "run" not in config and "training" in config else "run"
+        sections = [str(workflow.get("init_id", "initialize")), str(workflow.get("final_id", "finalize"))]
+        tracking = workflow.get("tracking")
+        added = ("_meta_", "device", *(TRACKING_KEYS if tracking else ()))
+        shape.check_sections(config, str(workflow["run_id"]), sections, added if tracking in (None, "mlflow") else None)
+        _warn_of_idle_overrides(config, [key for key in arguments.overrides if key not in added], files)
+
+        options = shape.overlay_options(config, dict(settings))
+        bundle = shape.bundle_folder(Path(files[0]).parent)
+        folder = folder.expanduser().absolute() if folder else shape.state_folder(config, bundle)
+        overrides = {key: value for key, value in arguments.overrides.items() if normal(key).split("::")[0] != OURS}
+        return cls(Arguments(files, workflow, overrides), config, options, folder)
+
+    def named_device(self) -> str | None:
+        """The device that an override such as `--device cuda:1` asks for."""
+        device = str(self.arguments.overrides.get("device")).strip().lower()
+        return device if re.fullmatch(r"cpu|cuda:\d+", device) else None
+
+    def run(self, placement: Placement, elsewhere: str, env: Mapping[str, str] | None = None) -> Report:
+        """Train. `elsewhere` says how to choose another folder, for when this one is in use."""
+        if placement.workers > 1:
+            shape.check_divisible(self.config)
+        env = dict(env or {})
+        with locked(self.folder, elsewhere), tempfile.TemporaryDirectory(prefix="monai-ddp-") as ours:
+            order, env[receipt.VARIABLE] = Path(ours, "order"), str(Path(ours, "receipt"))
+            order.write_bytes(pickle.dumps((self.arguments, self.options, self.folder)))
+            job = Job(
+                argv=["-m", "monai_ddp_ext.bundle.worker", str(order)],
+                placement=placement,
+                state_dir=self.folder,
+                max_restarts=self.options.max_restarts,
+                hang_timeout=self.options.hang_timeout,
+                env=env,
+            )
+            report = supervise(job)
+            if report.status == "finished":
+                if not (served := receipt.trained(Path(ours, "receipt"))):
+                    return _as_never_trained(report)
+                for checkpoints in served:
+                    shutil.rmtree(checkpoints, ignore_errors=True)
+            return report
+
+
+def _as_never_trained(report: Report) -> Report:
+    report = replace(report, attempts=(*report.attempts[:-1], replace(report.attempts[-1], verdict=_NEVER_TRAINED)))
+    if report.path:
+        write_json(report.path, report.to_dict())
+    return report
+
+
+def _warn_of_idle_overrides(config: Config, keys: list[str], files: list[str]) -> None:
+    """MONAI takes a misspelt override for a new key, and trains as though it had not been given."""
+    own = {OURS, "initialize", "run", "finalize", *(str(key) for name in files for key in read_file(name))}
+    used = {referred.split("::")[0] for key, value in walk(config) for referred in references(key, value)}
+    for key in keys:
+        if "::" not in normal(key) and key not in own and key not in used:
+            logger.warning("Nothing in the config uses --%s.%s", key, suggest(key, own, "--"))

@@ -1,0 +1,115 @@
+"""MONAI Label's bundle train task, on the supervisor."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from monailabel.tasks.train.bundle import BundleTrainTask
+
+from monai_ddp_ext.bundle.arguments import Arguments
+from monai_ddp_ext.bundle.config import Config, get, read_config, target
+from monai_ddp_ext.bundle.shape import needed_keys
+from monai_ddp_ext.bundle.training import BundleTraining
+from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.label.conf import parse_switch
+from monai_ddp_ext.label.folder import set_aside_if_torn
+from monai_ddp_ext.label.host import reporting_failure
+from monai_ddp_ext.label.request import checked_numbers, fit_to_cases, place
+from monai_ddp_ext.options import Options
+
+_PLACEMENT = "ddp_ext_placement"
+
+
+class ResilientBundleTask(BundleTrainTask):
+    """What `harden` puts between an app's class and `BundleTrainTask`."""
+
+    _ddp_options = Options()  # Set by `harden`.
+    _start_from: str | None = None
+
+    def __call__(self, request: dict[str, Any], datastore: Any) -> Any:
+        path, self._start_from = list(sys.path), None
+        with reporting_failure():
+            ours = {
+                **checked_numbers(request),
+                "pretrained": parse_switch("The request's pretrained", request.get("pretrained", True)),
+                "model_filename": request.get("model_filename") or self.const.model_pytorch(),
+                _PLACEMENT: place(request, self._ddp_options),
+                # The stock method then calls `run_single_gpu`, whose overrides are data and not a command line.
+                "multi_gpu": False,
+                "force_multi_gpu": False,
+                "gpus": "all",
+            }
+            try:
+                return super().__call__({**self._displayed_defaults(), **request, **ours}, datastore)
+            finally:
+                sys.path[:] = path
+
+    def _displayed_defaults(self) -> dict[str, Any]:
+        """The stock method takes it for granted that a request repeats every one of the bundle's own options."""
+        keys = filter(self.bundle_config.get, self.const.key_displayable_configs())
+        return {name: value for key in keys for name, value in self.bundle_config.get_parsed_content(key).items()}
+
+    def _partition_datalist(self, datalist: list[Any], request: dict[str, Any], shuffle: bool = False) -> Any:
+        if not datalist:
+            raise UsageError("Training was not started: there is no labelled case. Submit a label, then train again.")
+        if len(datalist) == 1 and request.get("val_split", 0.2) > 0:
+            raise UsageError(
+                "Training was not started: one labelled case cannot be split for validation. Label another case."
+            )
+        return super()._partition_datalist(datalist, request, shuffle)
+
+    def _load_checkpoint(self, model_pytorch: str, pretrained: bool, train_handlers: list[Any]) -> None:
+        """The stock method changes the list for all later requests, and fails without `pretrained`."""
+        self._start_from = model_pytorch if pretrained else None
+
+    def run_single_gpu(self, request: dict[str, Any], overrides: dict[str, Any]) -> None:
+        """Train on any number of workers. An app may call this more than once, as for HoVer-Net's two stages."""
+        placement = request[_PLACEMENT]
+        if isinstance(cases := overrides.get(self.const.key_train_dataset_data()), list):
+            placement = fit_to_cases(placement, len(cases))
+        configs = Path(self.bundle_path, "configs")
+        multi_gpu = [str(configs / name) for name in self.const.multi_gpu_configs() if (configs / name).exists()]
+        files = [self.bundle_config_path, *multi_gpu[: int(placement.workers > 1)]]
+        keywords = {
+            **overrides,
+            self.const.key_device(): None,
+            self.const.key_train_handlers(): self._handlers(files, overrides.get(self.const.key_train_handlers())),
+            "config_file": files,
+            "meta_file": self.bundle_metadata_path,
+            "run_id": request.get("run_id"),
+        }
+        arguments = Arguments.from_keywords(keywords)
+        arguments.overrides.update(_without_idle_closing(read_config(files, arguments.overrides)))
+        training = BundleTraining.plan(arguments, self._ddp_options.model_dump())
+        env = {"PYTHONPATH": os.pathsep.join(dict.fromkeys(map(os.path.abspath, sys.path)))}
+        if overrides.get("tracking_uri") and "MLFLOW_TRACKING_URI" in os.environ:
+            env["MLFLOW_TRACKING_URI"] = overrides["tracking_uri"]  # From MONAI 1.6, it would beat the request's.
+        training.run(placement, "train a copy of the bundle", env).raise_unless_finished()
+
+    def _handlers(self, files: list[str], asked: list[Any] | None) -> list[Any] | None:
+        key = self.const.key_train_handlers()
+        alone, merged = get(read_config(files[:1]), key), get(read_config(files), key)
+        handlers = asked if merged == alone else merged  # A multi-GPU config may bring its own list, and slice it.
+        if not isinstance(handlers, list):
+            return None
+        if self._start_from is None or "CheckpointLoader" in map(target, handlers):
+            return handlers
+        set_aside_if_torn(Path(self._start_from))
+        loader = {
+            "_target_": "CheckpointLoader",
+            # Asked in the worker, so that the config stays the same once an unfinished training has saved a model.
+            "_disabled_": "$not __import__('os').path.exists(@#load_path)",
+            "load_path": self._start_from,
+            "load_dict": {self.model_dict_key: f"@{self.const.key_network()}"},
+            "strict": self.load_strict,
+        }
+        return [loader, *handlers]
+
+
+def _without_idle_closing(config: Config) -> dict[str, Any]:
+    """Overrides for a `finalize` that would open the bundle's own list of cases, which is not there, to close it."""
+    needed, steps = needed_keys(config, ["initialize", "run"]), config.get("finalize")
+    closed = [re.fullmatch(r"\$@(\w+)\.close\(\)", str(step)) for step in steps] if isinstance(steps, list) else []
+    return {f"finalize#{number}": "$None" for number, file in enumerate(closed) if file and file[1] not in needed}

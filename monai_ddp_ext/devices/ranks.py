@@ -24,6 +24,8 @@ def device_index(env: Mapping[str, str], visible: int, spawn_index: int | None =
         )
     scheduled = next((_number(env, name) for name in _SCHEDULER_LOCAL_RANKS if env.get(name, "").strip()), None)
     local_rank = next((rank for rank in (_number(env, "LOCAL_RANK"), spawn_index, scheduled) if rank is not None), None)
+    if spawn_index is not None and local_rank == 0 and env.get("LOCAL_WORLD_SIZE") == "1":
+        local_rank = spawn_index  # LOCAL_RANK is that of the one launched process, which spawned the workers
     if local_rank is None:
         if visible > 1 and (_number(env, "WORLD_SIZE") or 1) > 1:
             raise UsageError(

@@ -84,6 +84,7 @@ class Child:
                 self._take(json.loads(data))
         if exit_time and self.is_running:
             self.record.ended, self.record.exit_code = exit_time, self.process.returncode
+            self.record.ended_by_us |= self.record.exit_code == -witness.stack_signal()  # its handler was gone
             self.record.seconds = round(time.monotonic() - self._started, 1)
 
     def _take(self, message: channel.Message) -> None:
@@ -110,7 +111,7 @@ class Child:
             case "error" if not record.ended_by_us:
                 record.error = Raised.from_dict(message["error"])
             case "returned":
-                self._last_beat, record.returned = None, time.time()
+                record.returned = time.time()
 
     def has_progressed_within(self, seconds: float) -> bool:
         return time.monotonic() - self._progressed < seconds
@@ -169,8 +170,8 @@ class Child:
                 os.killpg(self.process.pid, number)
                 os.killpg(self.process.pid, signal.SIGCONT)
 
-    def close(self) -> WorkerRecord:
+    def close(self, patience: float) -> WorkerRecord:
         self.update()
-        self.record.stderr = self._stderr.finish()
+        self.record.stderr = self._stderr.finish(patience)
         self._end.close()
         return self.record

@@ -1,5 +1,6 @@
 """One attempt on one node: start the workers, watch them until something ends it, and leave nothing behind."""
 
+import math
 import os
 import signal
 import socket
@@ -22,9 +23,15 @@ if TYPE_CHECKING:
     from monai_ddp_ext.launch.elastic import Elastic
 
 _POLL = 0.05
-# Seconds. Together they stay under ten, the most from noticing a failure to reporting it.
-_WAIT_FOR_REAL_ERROR, _WAIT_FOR_ANSWERS, _WAIT_FOR_EXIT, _WAIT_FOR_HELPERS = 3.0, 0.5, 3.0, 0.5
-_SILENCE_AFTER_FAILURE, _SILENCE_WHILE_HEALTHY = 6.0, 30.0
+# Seconds. A failure is to be reported within ten.
+_WAIT_FOR_REAL_ERROR = 3.0  # after a worker has only lost its connection
+_WAIT_FOR_ANSWERS = 0.5
+_WAIT_FOR_EXIT = 3.0  # between SIGTERM and SIGKILL
+_WAIT_FOR_HELPERS = 0.5
+_SILENCE_AFTER_FAILURE = 6.0  # after which a node is lost
+_SILENCE_WHILE_HEALTHY = 30.0
+_WAIT_FOR_READER = 30.0  # of our error stream, if it is slow
+_MEMORY_KILL_TAKES = 20.0  # from the kernel's decision to the end of a large process
 _SETTLE = 0.2  # for what happened at the same moment to reach us
 
 
@@ -49,7 +56,7 @@ class Watch:
         self._children: list[Child] = []
         self._warned: set[int | None] = set()
         self._period = stalls.period(order.hang_timeout)
-        self._memory_kills = out_of_memory_kills()
+        self._memory_kills, self._last_memory_kill = out_of_memory_kills(), -math.inf
 
     def run(self, stop_signal: Callable[[], int | None]) -> Outcome:
         elastic = self._elastic
@@ -107,7 +114,8 @@ class Watch:
             if nodes.newcomers and not any("ending" in state for state in nodes.others.values()):
                 return Ending("regrouped")
             if now - last_look >= self._period:
-                last_look, self._memory_kills = now, out_of_memory_kills()
+                last_look = now
+                self._memory_ran_out()
                 processes.reap_orphans(keep=[child.process.pid for child in self._children])
                 if timeout != "off" and (stall := self._look()):
                     return Ending("hung", stall=stall)
@@ -151,11 +159,17 @@ class Watch:
             for child in self._running():
                 child.ask()
             self._wait(lambda: all(child.has_answered for child in self._running()), _WAIT_FOR_ANSWERS)
-        memory_ran_out = out_of_memory_kills() > self._memory_kills
+        memory_ran_out = self._memory_ran_out()
         for child in self._children:
             child.record.memory_ran_out = memory_ran_out
             if child.is_running and not child.has_failed:
                 child.record.sighting = child.sighting()
+
+    def _memory_ran_out(self) -> bool:
+        """Whether it did lately. The kernel gives only a count, so this is asked regularly."""
+        if (kills := out_of_memory_kills()) > self._memory_kills:
+            self._memory_kills, self._last_memory_kill = kills, time.monotonic()
+        return time.monotonic() - self._last_memory_kill < _MEMORY_KILL_TAKES
 
     def _knows_cause(self) -> bool:
         errors = [child.record.error for child in self._children if child.has_failed]
@@ -177,13 +191,15 @@ class Watch:
 
     def _sweep(self) -> list[WorkerRecord]:
         # Helpers that free shared memory end by themselves, but only after the loader workers have.
-        for child in self._children:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.process.pid, signal.SIGTERM)
+        groups = {child.process.pid for child in self._children}
+        for process in processes.descendants():
+            with suppress(OSError):
+                if os.getpgid(process.pid) in groups:
+                    os.kill(process.pid, signal.SIGTERM)
         self._wait(lambda: not processes.descendants(), _WAIT_FOR_HELPERS)
         if stuck := processes.kill_all(processes.descendants, patience=1.5):
             self._warn(f"Processes {stuck} are stuck in the kernel and cannot be killed. Check the GPUs and mounts.")
-        records = [child.close() for child in self._children]
+        records = [child.close(0.5 if stuck else _WAIT_FOR_READER) for child in self._children]
         processes.reap_orphans()
         self._elastic.flush_logs()
         return records

@@ -64,7 +64,7 @@ def test_both_nodes_name_a_hang_and_then_an_error_on_one_of_them(tmp_path):
 
 @pytest.mark.parametrize(("meeting", "lost"), [(static, 0), (c10d, 1)])
 def test_a_lost_node_is_named_and_not_waited_for(tmp_path, meeting, lost):
-    with two_nodes(tmp_path, meeting, "--max-restarts=2", "--hang-timeout=auto", write_script(tmp_path, WAIT)) as nodes:
+    with two_nodes(tmp_path, meeting, "--max-restarts=2", write_script(tmp_path, WAIT)) as nodes:
         wait_for_workers(nodes)
         nodes[lost].kill()
         code, report, output = nodes[1 - lost].ended()

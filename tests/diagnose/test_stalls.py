@@ -1,0 +1,64 @@
+import pytest
+
+from monai_ddp_ext.diagnose.places import Frame
+from monai_ddp_ext.diagnose.stalls import Sighting, awaited, judge
+
+C10D = Frame("/env/lib/python3.11/site-packages/torch/distributed/distributed_c10d.py", 9, "barrier")
+BACKWARD = Frame("/env/lib/python3.11/site-packages/torch/autograd/graph.py", 8, "_engine_run_backward")
+
+
+def seen(rank, line, inside=None, quiet=100, busy=False, calls=5, **facts):
+    frames = [Frame("/home/train.py", line, "main"), *filter(None, [inside])]
+    times = {"without_progress": quiet, "without_work": 0 if busy else quiet, "without_moving": quiet}
+    return Sighting.at(frames, rank=rank, collectives={"0": calls}, **{**times, **facts})
+
+
+@pytest.mark.parametrize(
+    "waiting",
+    [seen(0, 1, C10D, busy=True), seen(0, 1, busy=True, calls=6), seen(0, 1, BACKWARD, busy=True, calls=6)],
+    ids=["in a collective", "at loss.item()", "in backward"],
+)
+def test_a_rank_that_spins_on_nccl_does_not_hide_the_idle_one(waiting):
+    stall = judge([waiting, seen(1, 42)], 30)
+    assert (stall.rank, stall.is_certain) == (1, True)
+    assert "Worker 1 stands at /home/train.py:42 in main" in stall.evidence
+
+
+@pytest.mark.parametrize("timeout", [1, "auto"])
+def test_an_awaited_rank_that_works_is_only_mentioned(timeout):
+    stall = judge([seen(0, 1, C10D, quiet=9000, step=0.1), seen(1, 2, quiet=9000, busy=True, step=0.1)], timeout)
+    assert (stall.rank, stall.is_certain) == (1, False)
+
+
+@pytest.mark.parametrize(
+    "sightings",
+    [
+        [seen(0, 1, busy=True), seen(1, 1, busy=True)],
+        [seen(0, 1, BACKWARD, busy=True), seen(1, 1, BACKWARD)],
+        [seen(0, 1, C10D), seen(1, 1, C10D, without_moving=0.1)],
+        [seen(0, 1), seen(1, 2, quiet=3)],
+        [seen(0, 1, quiet=40, busy=True, calls=9), seen(1, 2, C10D, quiet=40)],
+    ],
+    ids=["all cache", "long backward", "just arrived", "one steps", "ahead only by sends to a third"],
+)
+def test_what_is_no_hang(sightings):
+    assert judge(sightings, 30) is None
+
+
+def test_without_a_timeout_only_missed_beats_and_a_stop_end_a_job():
+    assert judge([seen(0, 1, quiet=200)], "auto") is None
+    assert not judge([seen(0, 1, quiet=9000)], "auto").is_certain
+    assert judge([seen(0, 1, quiet=59, step=0.1)], "auto") is None
+    assert judge([seen(0, 1, quiet=61, step=0.1)], "auto").is_certain
+    assert judge([seen(0, 1, quiet=290, step=30)], "auto") is None
+    assert judge([seen(0, 1, busy=True), seen(1, 1, stopped=16)], "auto").rank == 1
+    assert judge([seen(0, 1, stopped=9000)], "off") is None
+
+
+def test_among_ranks_that_all_wait_the_one_behind_or_apart_is_named():
+    assert awaited([seen(0, 1, C10D, calls=6), seen(1, 2, C10D)]).rank == 1
+    assert awaited([seen(0, 1, C10D), seen(1, 2, C10D), seen(2, 1, C10D)]).rank == 1
+    undecided = awaited([seen(0, 1, BACKWARD), seen(1, 2, C10D)])
+    assert undecided.rank is None
+    assert "train.py:1 " in undecided.evidence
+    assert "train.py:2 " in undecided.evidence

@@ -10,7 +10,7 @@ from tests.handlers.ranks import on_ranks
 
 
 def succeed(world, function, *arguments):
-    results = on_ranks(world, lambda: [function(*arguments)], seconds=10)
+    results = on_ranks(world, lambda: [function(*arguments)])
     errors = [f"rank {rank}: {result or 'died'}" for rank, result in enumerate(results) if not isinstance(result, list)]
     assert not errors, "\n".join(errors)
     return [result[0] for result in results]

@@ -38,8 +38,9 @@ def _is_helper(process):
 
 
 @pytest.fixture(autouse=True)
-def nothing_leaks():
+def nothing_leaks(tmp_path_factory):
     """Restore the environment after a test, and fail one that leaves a child process running."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.getbasetemp() / "state")  # Keep spools out of the home folder.
     environment, before = dict(os.environ), set(psutil.Process().children())
     yield
     os.environ.clear()

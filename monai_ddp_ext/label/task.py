@@ -28,6 +28,7 @@ from monai_ddp_ext.label.publishing import publish_atomically
 from monai_ddp_ext.label.request import checked_numbers, fit_to_cases, place, tracks_with_mlflow
 from monai_ddp_ext.launch import join_group
 from monai_ddp_ext.options import Options
+from monai_ddp_ext.tracking.delivery_store import STORE_POLICY
 from monai_ddp_ext.tracking.prepare import prepare_store
 
 logger = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ class ResilientTrainTask(BasicTrainTask):
             own = {name: value for name, value in vars(self).items() if name not in ("_config", "_load_path")}
             cache = Path(self.get_cache_dir(request))
             continue_or_clear(folder, options, {**own, **request}, [train_cases, val_cases, pretrained], cache)
-            env = {}
+            env: dict[str, str] = {STORE_POLICY: options.store}
             if tracks_with_mlflow(request.get("tracking", self._tracking)):
                 store = str(request.get("tracking_uri", self._tracking_uri) or "").strip()
                 request["tracking_uri"] = prepare_store(store or (folder / "mlruns").as_uri(), options.store)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from monai_ddp_ext.tracking import database, layout, stack
 
+STORE_POLICY = "MONAI_DDP_STORE"  # a door tells its workers' handlers what the user allowed
+
 _moved: dict[str, str] = {}  # refused file stores, and the databases that this process has moved them to
 
 
@@ -26,7 +28,8 @@ def absolute(uri: str) -> str:
 def usable_uri(uri: str, repair: bool = False) -> str:
     """The URI to log to. A new database gets its schema, and a refused file store moves into one.
 
-    Any other file store is repaired only on request: a new run needs none of the old ones.
+    Any other file store is repaired only on request: a new run needs none of the old ones. No file store is touched
+    where the user has ruled that out.
     """
     from monai_ddp_ext.tracking.prepare import prepare_store
 
@@ -34,6 +37,8 @@ def usable_uri(uri: str, repair: bool = False) -> str:
         return uri
     if path := database.sqlite_path(_moved.get(uri, uri)):
         return prepare_store(uri) if database.is_new(path) else _moved.get(uri, uri)
+    if os.environ.get(STORE_POLICY, "repair") != "repair":
+        return uri
     if stack.refuses_file_stores():
         _moved[uri] = prepare_store(uri)
         return _moved[uri]

@@ -14,8 +14,8 @@ from monai_ddp_ext.tracking.closing import forget_runs
 
 logger = logging.getLogger(__name__)
 
-# Where and under what name a training runs does not change what it is.
-_INCIDENTAL = {"run_id", "device", "gpus", "multi_gpu", "local_rank", "tracking_run_name", "bundle_path"}
+# Where, for whom and under what name a training runs does not change what it is.
+_INCIDENTAL = {"run_id", "client_id", "device", "gpus", "multi_gpu", "local_rank", "tracking_run_name", "bundle_path"}
 
 
 def continue_or_clear(folder: Path, options: Options, settings: Mapping[str, Any], cases: Any, cache: Path) -> None:

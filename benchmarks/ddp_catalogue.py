@@ -66,7 +66,10 @@ CATALOGUE: dict[str, Entry] = dict(
         entry("BasicUNetPlusPlus (deep supervision)", FLAT, 2, deep_supervision=True),
         entry("Classifier", FLAT, FLAT, 2, **CHAIN),
         entry("ControlNet", diffusion((1, 32, 32)), 2, 1, **LATENT, conditioning_embedding_num_channels=(8,)),
-        *(entry(f"ConvNeXt{size}", FLAT, **PLAIN) for size in ("", "Tiny", "Small", "Base", "Large", "XLarge")),
+        *(
+            entry(f"ConvNeXt{size}", FLAT, **PLAIN, depths=(1, 1, 2, 1))
+            for size in ("", "Tiny", "Small", "Base", "Large", "XLarge")
+        ),
         entry("Critic", FLAT, FLAT, **CHAIN),
         entry("DAF3D", CUBE, 1, 2),
         entry("DecoderOnlyTransformer", lambda: (torch.randint(9, (2, 8)),), 9, 8, 8, 2, 2),

@@ -59,16 +59,17 @@ def check_gradients(model: DistributedDataParallel, inputs: Callable[[], tuple[A
             torch.manual_seed(WORKERS * number + dist.get_rank())
             each.zero_grad()
             loss_of(each(*inputs())).backward()
-        used = torch.tensor([parameter.grad is not None for parameter in plain.parameters()], dtype=torch.int32)
+        own = list(plain.parameters())
+        used = torch.tensor([parameter.grad is not None for parameter in own], dtype=torch.int32)
+        mean = torch.cat([(torch.zeros_like(each) if each.grad is None else each.grad).flatten() for each in own])
         dist.all_reduce(used)
-        wrong = []
-        for (name, ours), own, count in zip(model.module.named_parameters(), plain.parameters(), used, strict=True):
-            if count:
-                mean = torch.zeros_like(own) if own.grad is None else own.grad / WORKERS
-                dist.all_reduce(mean)
-                right = ours.grad is not None and torch.allclose(ours.grad, mean, rtol=1e-4, atol=1e-6)
+        dist.all_reduce(mean.div_(WORKERS))
+        pieces, wrong = mean.split([parameter.numel() for parameter in own]), []
+        for (name, ours), expected, count in zip(model.module.named_parameters(), pieces, used, strict=True):
+            if ours.grad is None:
+                right = not count
             else:
-                right = ours.grad is None
+                right = count and torch.allclose(ours.grad.flatten(), expected, rtol=1e-4, atol=1e-6)
             wrong += [] if right else [name]
         if wrong:
             raise RuntimeError(f"wrong gradients in step {number}: {wrong[:3]}")

@@ -3,13 +3,13 @@
 import itertools
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 current_task = torch._C._current_graph_task_id
-after_backward = torch.autograd.Variable._execution_engine.queue_callback
+after_backward: Callable[..., None] = torch.autograd.Variable._execution_engine.queue_callback
 NO_TASK = -1
 
 

@@ -72,8 +72,8 @@ class Link:
             "timeout": self.parent._get_backend(self._device).options._timeout,
             "use_local_synchronization": len(ranks) < dist.get_world_size(),
         }
-        control = dist.new_group(ranks, backend="gloo", **settings)
+        control: Any = dist.new_group(ranks, backend="gloo", **settings)
         # With no back end named, a group gets the job's own.
-        data = dist.new_group(ranks, **settings) if self._own_data else control
+        data: Any = dist.new_group(ranks, **settings) if self._own_data else control
         made.append(Channels(data, control, weakref.ref(self)))
         return made[-1]

@@ -8,21 +8,28 @@ from torch import nn
 
 class Contents:
     def __init__(self, module: nn.Module, ignored: Collection[str]) -> None:
+        self._module, self._ignored = module, ignored
         self.parameters = trained_parameters(module, ignored)
-        modules = dict(module.named_modules())
-        self._tables = [table for part in modules.values() for table in (part._parameters, part._modules)]
-        self._buffers = [(f"{name}." if name else "", part._buffers) for name, part in modules.items()]
-        self._ignored = ignored
-        self._entries = self._list_entries()
         self._kinds = self._list_kinds()
+        self._index_layers()
+
+    def _index_layers(self) -> None:
+        layers = dict(self._module.named_modules())
+        self._tables = [table for layer in layers.values() for table in (layer._parameters, layer._modules)]
+        self._buffers = [(f"{name}." if name else "", layer._buffers) for name, layer in layers.items()]
+        self._entries = self._list_entries()
 
     def outdated(self) -> bool:
-        """Whether a layer or parameter has been added, removed, replaced, cast or resized."""
+        """Whether a parameter has been added, removed, replaced, cast or resized."""
         entries = self._list_entries()
-        if list(map(id, entries)) == list(map(id, self._entries)):
-            return self._list_kinds() != self._kinds
-        # torch.func.functional_call lends the network plain tensors for one call.
-        return all(isinstance(entry, nn.Parameter | nn.Module | None) for entry in entries)
+        if list(map(id, entries)) != list(map(id, self._entries)):
+            if not all(isinstance(entry, nn.Parameter | nn.Module | None) for entry in entries):
+                return False  # torch.func.functional_call lends the network plain tensors for one call
+            self._index_layers()
+            now = trained_parameters(self._module, self._ignored)
+            if set(map(id, now.values())) != set(map(id, self.parameters.values())):
+                return True
+        return self._list_kinds() != self._kinds
 
     def buffers(self) -> list[torch.Tensor]:
         found = {

@@ -62,7 +62,7 @@ class DriftCheck:
         allowed = _TOLERANCE * np.nan_to_num(np.abs(ranks[0]), posinf=0).sum(axis=1, keepdims=True)
         apart = ~np.isclose(ranks, ranks[0], rtol=0, atol=allowed, equal_nan=True).all(axis=2)
         if apart.any():
-            names = [self._names[index] for index in np.flatnonzero(apart.any(axis=0))]
+            names = [self._names[index] for index in np.flatnonzero(apart.any(axis=0)).tolist()]
             raise WeightsDiverged(
                 f"The workers' weights have drifted apart: by step {self._steps - 1}, worker "
                 f"{np.flatnonzero(apart.any(axis=1))[0]} differs from worker 0 in {listed(names, 10)}. Every worker "

@@ -43,7 +43,7 @@ def probe(subject: Subject, shapes: Sequence[Shape], steps: int) -> Probe:
         raise UsageError(f"{type(network).__name__} has no trainable parameters, so it needs no DDP mode.")
     for layer in network.modules():
         if isinstance(layer, nn.SyncBatchNorm):
-            layer.__class__ = _AnyBatchNorm
+            layer.__class__ = _AnyBatchNorm  # type: ignore[assignment]
     with torch.random.fork_rng(devices=[]), _group_of_one():
         torch.manual_seed(0)
         fitting = _first_to_fit(network, [tuple(shapes)] if shapes else [(guess,) for guess in _guesses(subject)])

@@ -92,12 +92,12 @@ class Reducer:
             else:
                 transfer.wait()
         transfers = [good.get(bucket) or Transfer(bucket, self._link) for bucket in needed]
-        sparse = np.flatnonzero(fresh & ~dense)
+        sparse = np.flatnonzero(fresh & ~dense).tolist()
         for index in sparse:
             average_sparse(self._parameters[index], self._link)
-        if needed or len(sparse):
+        if needed or sparse:
             self._replan(step)
-        self._steady = step if needed and len(self._plan) == len(needed) and not (stale.any() or len(sparse)) else None
+        self._steady = step if needed and len(self._plan) == len(needed) and not (stale.any() or sparse) else None
         return transfers
 
     def _learn(self, used: np.ndarray) -> None:

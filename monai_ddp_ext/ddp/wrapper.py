@@ -108,7 +108,7 @@ class AutoDDP(DistributedDataParallel):
         if self._record.pinned:
             super()._ddp_init_helper(*args, **kwargs)
         else:
-            self.logger = self.reducer = None  # type: ignore[assignment]
+            self.logger = self.reducer = None
             self._passing_sync_batchnorm_handle(self.module)
 
     @torch._disable_dynamo

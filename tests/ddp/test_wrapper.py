@@ -128,6 +128,8 @@ def test_layers_added_or_cast_after_wrapping(rank):
     for step in range(6):
         if step == 2:
             network.append(layers(1))
+        if (step, rank) == (1, 1):
+            network[1] = nn.Tanh()
         if step == 4:
             network.double()
         model.zero_grad()

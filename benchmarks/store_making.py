@@ -51,17 +51,18 @@ def make_store(root: Path, runs: int, points: int) -> Path:
 @dataclass
 class Cost:
     seconds: float
+    cpu_seconds: float
     megabytes: float
     output: str
 
     def __str__(self) -> str:
-        return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
+        return f"{self.seconds:.2f} s ({self.cpu_seconds:.2f} s of CPU), {self.megabytes:.0f} MB"
 
 
 def measure(*command: object) -> Cost:
     """Wall time with start-up, and the peak memory of the process and its children together."""
     with tempfile.TemporaryFile("w+") as output:
-        began, peak = time.perf_counter(), 0
+        began, spent, peak = time.perf_counter(), sum(os.times()[2:4]), 0
         process = psutil.Popen([str(word) for word in command], env=ENV, stdout=output, stderr=subprocess.STDOUT)
         sampled = 0.0
         while process.poll() is None:
@@ -77,4 +78,4 @@ def measure(*command: object) -> Cost:
         text = output.read()
     if process.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{text}")
-    return Cost(seconds, peak / 1e6, text)
+    return Cost(seconds, sum(os.times()[2:4]) - spent, peak / 1e6, text)

@@ -103,7 +103,7 @@ class Session:
         delete(staged)
 
     def _was_made(self, entry: Entry, staged: Path) -> bool:
-        action, path = entry["action"], self.root / entry.get("to", entry.get("path", ""))
+        action, path = entry["action"], self.root / (entry.get("to") or entry.get("path") or "")
         if action in ("replace", "create"):
             return not os.path.lexists(staged)
         if action == "remove":

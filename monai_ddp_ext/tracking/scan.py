@@ -124,23 +124,24 @@ class Scanner:
             raw = stream.read(min(os.fstat(stream.fileno()).st_size, MAX_RECORD_BYTES) + 1)
         text, findings = raw.decode(errors="replace"), []
         if len(raw) > MAX_RECORD_BYTES:
-            return self.discard("stray", path, "far larger than any value that MLflow writes")
-        if not _is_usable(group, key, text):
-            return None if self._is_changing(path) else self.discard("bad_value", path, repr(text[:40]))
+            self.discard("stray", path, "far larger than any value that MLflow writes")
+            return None
         if "\0" in text or text.encode() != raw:
             text = re.sub(f"[\0{_LOST}]+", _LOST, text)
-            if text == _LOST:
-                return self.discard("bad_value", path, "not UTF-8 text")
             findings.append(self.finding("bad_value", path, "not UTF-8 text"))
+        if findings and text == _LOST:
+            self.damage(findings, Remove(path))
+            return None
+        if not _is_usable(group, key, text):
+            if not self.patience.changes(path, path.stat()):
+                self.discard("bad_value", path, repr(text[:40]))
+            return None
         if relink and (moved := relink(key, text)) != text:
             findings.append(self.finding("moved_artifacts", path, text))
             text = moved
         if findings:
             self.damage(findings, Write(path, text.encode(), raw))
         return text
-
-    def _is_changing(self, path: Path) -> bool:
-        return self.patience.changes(path, path.stat())
 
     def document(
         self, path: Path, complete: Callable[[Document], None], tags: dict[str, str] | None = None

@@ -23,14 +23,14 @@ class Restart:
     settings: dict[str, Any] = field(default_factory=dict)
     weights: Path | None = None
     epoch: int | None = None
-    """The next one to train, if the template goes on counting."""
+    """The one that the weights are from, if the template goes on counting from there."""
     forgets_best: bool = False
     """The next validation replaces the best model, even with a worse one."""
 
     def __str__(self) -> str:
         if self.weights is None:
             return "Starting from the beginning: the template has saved nothing that it can load."
-        where = "the schedule begins again" if self.epoch is None else f"at epoch {self.epoch}"
+        where = "the schedule begins again" if self.epoch is None else f"the schedule goes on from epoch {self.epoch}"
         return f"Warm restart from {self.weights}, with a new optimizer; {where}."
 
     def keep_best(self) -> None:
@@ -92,9 +92,10 @@ def _segresnet(config: ConfigParser, rewritten: ConfigParser, files: dict[str, P
         settings |= dict.fromkeys(("auto_scale_batch", "auto_scale_roi", "auto_scale_filters"), False)
     # Not its own `continue`: that takes the last epoch's score for the best, and a worse model would replace the best.
     best = _load(files["model.pt"]).get("best_metric", -1) if "model.pt" in files else -1
-    epoch = int(latest["epoch"]) + crops
+    epoch = int(latest["epoch"])  # counts each crop of an image as an epoch
     settings |= {"pretrained_ckpt_name": str(weights), "continue": False, "best_metric": float(best)}
-    return Restart(settings | {"start_epoch": epoch - 1}, weights, epoch)  # it adds 1 on loading
+    # segresnet adds 1 to this on loading. segresnet2d does not, and so trains the saved epoch again.
+    return Restart(settings | {"start_epoch": epoch + crops - 1}, weights, epoch)
 
 
 def _load(checkpoint: Path) -> Any:

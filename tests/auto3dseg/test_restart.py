@@ -32,7 +32,7 @@ def restart(tmp_path):
 def test_segresnet_takes_the_latest_weights_and_the_best_score(restart, tmp_path):
     saved = {"model.pt": {"epoch": 2, "best_metric": 0.8}, "model_final.pt": {"epoch": 5, "best_metric": -1}}
     planned, config, command = restart(SEGRESNET, saved, pretrained_ckpt_name="mine.pt", num_epochs=9)
-    assert (planned.epoch, config["start_epoch"], config["best_metric"]) == (6, 5, 0.8)
+    assert (planned.epoch, config["start_epoch"], config["best_metric"]) == (5, 5, 0.8)
     assert config["pretrained_ckpt_name"] == str(tmp_path / "model_final.pt")
     assert set(command.flags) == {"config_file", "num_epochs"}, "the template would save a flag into its config"
 
@@ -46,8 +46,8 @@ def test_files_of_an_earlier_training_are_not_loaded(restart):
 def test_segresnet_keeps_the_sizes_that_it_chose(restart):
     rewritten = SEGRESNET | {"auto_scale_allowed": True, "auto_scale_roi": True, "num_crops_per_image": 4}
     assert restart(rewritten, {})[1]["batch_size"] == 4
-    planned, config, _ = restart(rewritten, {"model_final.pt": {"epoch": 8}}, batch_size=2)
-    assert (planned.epoch, config["batch_size"], config["auto_scale_roi"]) == (12, 4, False)
+    _, config, _ = restart(rewritten, {"model_final.pt": {"epoch": 8}}, batch_size=2)
+    assert (config["start_epoch"], config["batch_size"], config["auto_scale_roi"]) == (11, 4, False)
 
 
 def test_dints_keeps_the_schedule_that_was_asked_for(restart, tmp_path):

@@ -49,7 +49,7 @@ def test_a_killed_worker_is_restarted_warm(name, analysis, tmp_path):
     runs = runs_in(folder / MODEL_FOLDER[name] / "mlflow.db")
     assert runs[-1].data.tags["ddp.mode"]
     if name.startswith("segresnet"):
-        assert (after[0], len(after)) == (before[4], 1 + 2)
+        assert (after[0], len(after)) == (before[4], 1 + (2 if name == "segresnet" else 4))
         assert [(run.info.status, run.steps["train/loss"]) for run in runs] == [("FINISHED", [0, 1, 2])]
         config = yaml.safe_load((folder / "configs" / "hyper_parameters.yaml").read_text())
         assert "pretrained_ckpt_name" not in config and "start_epoch" not in config

@@ -45,27 +45,25 @@ def stock(analysis, tmp_path, monkeypatch):
     return generate(tmp_path, {"tissue": entry}, analysis)
 
 
-def test_stock_dies_of_a_damaged_store(stock, tmp_path, capfd):
+def test_stock_dies_of_a_damaged_store(stock, tmp_path):
     damaged_store(tmp_path / "tissue_0" / "model" / "mlruns")
     os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
-    with pytest.raises(subprocess.CalledProcessError):
+    with pytest.raises(RuntimeError, match="in set_experiment"):
         stock.train({"num_epochs": 1})
-    assert "in set_experiment" in capfd.readouterr().err
 
 
-def test_stock_dies_of_unused_parameters(stock, tmp_path, capfd):
+def test_stock_dies_of_unused_parameters(stock, tmp_path):
     watch(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as free:
         os.environ.update(PET_MASTER_ADDR="127.0.0.1", PET_MASTER_PORT=str(free.getsockname()[1]))
     stock.device_setting["n_devices"] = 2
-    with pytest.raises(subprocess.CalledProcessError):
+    with pytest.raises(RuntimeError, match="Expected to have finished reduction"):
         stock.train({"backend": "gloo", **SPARE_HEAD})
-    assert "Expected to have finished reduction" in capfd.readouterr().err
 
 
 def test_stock_dies_of_a_killed_worker_and_counts_as_trained(stock, tmp_path):
     watch(tmp_path, fault="kill:0:5")
-    with pytest.raises(subprocess.CalledProcessError, match="SIGKILL"):
+    with pytest.raises(RuntimeError, match="subprocess call error -9"):
         stock.train({"optimizer#_target_": WATCHED["_target_"]})
     assert saved_algos(tmp_path)[0]["is_trained"]
     assert [run.info.status for run in runs_in(tmp_path / "tissue_0" / "model" / "mlruns")] == ["RUNNING"]

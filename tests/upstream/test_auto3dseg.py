@@ -66,5 +66,5 @@ def test_the_stock_templates_have_the_settings_of_a_warm_restart():
     for name in ("segresnet", "segresnet2d"):
         code = Path(checkout(), name, "scripts", "segmenter.py").read_text()
         assert "enabled" in finetune(name)
-        assert 'self.config["start_epoch"] = int(self.config["start_epoch"]) + 1' in code
+        assert ('int(self.config["start_epoch"]) + 1' in code) == (name == "segresnet")
         assert 'best_metric = float(config["best_metric"])' in code

@@ -14,7 +14,7 @@ class TissueAlgo(BundleAlgo):
             "bundle_root": os.path.abspath(algo_path),
             "data_file_base_dir": os.path.abspath(source["dataroot"]),
             "data_list_file_path": os.path.abspath(source["datalist"]),
-            "output_classes": len(labels),
+            "output_classes": max(labels) + 1,
             "fold": kwargs.get("fold", 0),
         }
         for name in ("mlflow_tracking_uri", "mlflow_experiment_name"):

@@ -17,6 +17,11 @@ SMALL = {
     "swinunetr": {**_EPOCHS, **_LOADING, **_ROUNDS, "use_pretrain": False, "network#feature_size": 12},
     "dints": {**_EPOCHS, **_LOADING, **_ROUNDS, "num_warmup_epochs": 1},
 }
+_NARROW_DINTS = {
+    "training_network#dints_space#channel_mul": 0.125,
+    "searching_network#dints_space#channel_mul": 0.125,
+    "searching_network#dints_space#num_blocks": 4,
+}
 MODEL_FOLDER = {"segresnet": "model", "segresnet2d": "model", "swinunetr": "model_fold0", "dints": "model_fold0"}
 
 
@@ -25,4 +30,7 @@ def checkout():
 
 
 def stock_template(name, work, analysis, **settings):
-    return generate(work, algos(checkout(), name, **settings), analysis)
+    algo = generate(work, algos(checkout(), name, **settings), analysis)
+    if name == "dints":  # its training parameters do not reach its networks, which take 4 GB a worker
+        algo.export_to_disk(str(work), "dints_0", fill_with_datastats=False, **_NARROW_DINTS)
+    return algo

@@ -72,14 +72,14 @@ def test_stock_dies_of_a_killed_worker_and_counts_as_trained(stock, tmp_path):
 def test_ours_finishes_with_all_three_and_ensembles(analysis, tmp_path):
     work = tmp_path / "my work, 1"
     damaged_store(tmp_path / "mlruns")
-    watch(tmp_path, fault="kill:1:5")
+    watch(tmp_path, fault="kill:1:4")
     runner = AutoRunner(str(work), source_of(analysis), algos(TEMPLATES), mlflow_tracking_uri=str(tmp_path / "mlruns"))
     runner.set_analyze_params({"device": "cpu", "worker": 0}).set_device_info([0, 1])
     runner.set_training_params(SHORT | SPARE_HEAD).run()
 
     assert [attempt["cause"] for attempt in report_of(work / "tissue_0")["attempts"]] == ["killed", None]
     before, after = checksums(tmp_path, attempt=0), checksums(tmp_path, attempt=1)
-    assert before[:6] == checksums(tmp_path, attempt=0, rank=1) and len(set(before[:6])) == 6
+    assert before[:5] == checksums(tmp_path, attempt=0, rank=1) and len(set(before[:5])) == 5
     assert after == checksums(tmp_path, attempt=1, rank=1)
     assert (after[0], len(after)) == (before[4], 1 + 2), "only the last epoch is trained again, from its own start"
 
@@ -128,7 +128,7 @@ def test_a_full_gpu_is_named_and_the_algo_is_untrained_until_it_is_continued(ana
     algo = generate(tmp_path, algos(TEMPLATES, workers=2), analysis)
     saved = tmp_path / "tissue_0" / "algo_object.json"
     saved.write_text(json.dumps({**json.loads(saved.read_text()), "best_metric": 0.9}))  # of an earlier training
-    watch(tmp_path / "first", fault="oom:1:3")
+    watch(tmp_path / "first", fault="oom:1:2")
     with pytest.raises(TrainingFailed, match=r"(?s)worker 1 .*out of GPU memory.*Tried to allocate 2.00 GiB") as raised:
         algo.train(SHORT)
     assert (raised.value.report["cause"], raised.value.report["rank"]) == ("gpu_out_of_memory", 1)

@@ -30,7 +30,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 @needs_two
 def test_chosen_gpus_are_one_training_through_a_kill(analysis, tmp_path):
-    watch(tmp_path, fault="kill:1:5")
+    watch(tmp_path, fault="kill:1:4")
     algo = generate(tmp_path, algos(TEMPLATES, gpus=[GPUS - 1, GPUS - 2]), analysis)
     algo.train({"num_epochs": 3, "optimizer": WATCHED, **SPARE_HEAD})
     devices = [worker["device"] for worker in report_of(algo.output_path)["attempts"][-1]["workers"]]

@@ -53,20 +53,39 @@ class Bucket:
             end = self.length + parameter.numel()
             self.length = end + -end % (_ALIGNMENT // self.dtype.itemsize)
             gaps += range(end, self.length)
-        self.gaps = torch.tensor(gaps, dtype=torch.int64).to(self.parameters[0].device, non_blocking=True)
+        self._gaps = torch.tensor(gaps, dtype=torch.int64).to(self.parameters[0].device, non_blocking=True)
+        self._kept: torch.Tensor | None = None
+        self._users_when_idle = 0
+
+    def memory(self) -> torch.Tensor:
+        """A flat tensor that nobody else refers to.
+
+        A GPU's allocator is quick, so there none is held while activations are at their peak. On the CPU new memory
+        costs a fault for each page, so the last is used again once `zero_grad` has let go of it.
+        """
+        if self._kept is not None and _users(self._kept) == self._users_when_idle:
+            return self._kept
+        flat = torch.empty(self.length, dtype=self.dtype, device=self._gaps.device).index_fill_(0, self._gaps, 0)
+        if flat.device.type == "cpu":
+            self._kept, self._users_when_idle = flat, _users(flat)
+        return flat
+
+
+def _users(tensor: torch.Tensor) -> int:
+    """A count that rises with each tensor that shares this one's memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata)
 
 
 class Transfer:
     """One bucket on its way. It carries copies, so each rank's own gradients stay whole until `deliver`.
 
-    Its memory becomes the gradients, and `zero_grad` frees it: none is held while activations are at their peak.
+    Its memory then becomes the gradients, which saves copying them back.
     """
 
     def __init__(self, bucket: Bucket, link: Link) -> None:
         self.bucket = bucket
-        flat = torch.empty(bucket.length, dtype=bucket.dtype, device=bucket.gaps.device)
-        if len(bucket.gaps):
-            flat.index_fill_(0, bucket.gaps, 0)
+        flat = bucket.memory()
         self._views = [flat.as_strided(*slot) for slot in bucket.slots]
         self._sent = [parameter.grad for parameter in bucket.parameters]
         self._versions = [None if gradient is None else gradient._version for gradient in self._sent]

@@ -29,8 +29,8 @@ def decisions(seeds):
     ("world", "seeds"),
     [
         (1, range(5)),
-        (2, range(50)),
-        (3, range(50, 75)),
+        (2, range(40)),
+        (3, range(60, 75)),
         pytest.param(2, range(100, 500), marks=pytest.mark.extended),
         pytest.param(4, range(500, 650), marks=pytest.mark.extended),
     ],

@@ -55,6 +55,17 @@ def test_a_graph_that_settles_again_overlaps_again(rank):
     assert steps[-1] == (2, 2)
 
 
+@ranks(2)
+def test_a_steady_step_uses_the_same_memory_again(rank):
+    model, addresses, decoys = AutoDDP(Stack()), set(), []
+    for _ in range(4):
+        model.zero_grad()
+        decoys.append(torch.empty(WIDTH, WIDTH))  # would take a bucket's place if that were freed
+        model(torch.ones(1, WIDTH), [0]).sum().backward()
+        addresses.add(model.module.layers[0].weight.grad.data_ptr())
+    assert len(addresses) == 1
+
+
 def test_the_first_layers_get_the_smallest_buckets_and_dtypes_are_kept_apart():
     parameters = [nn.Parameter(torch.empty(MIB // 16, device="meta")) for _ in range(40)]
     parameters.insert(3, nn.Parameter(torch.empty(1, dtype=torch.float16)))

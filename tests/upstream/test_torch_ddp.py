@@ -85,6 +85,15 @@ def test_a_hook_outlives_freezing_and_accumulation_shows_in_the_version():
     assert versions[0] < versions[1] and not layer.weight.grad._is_view()
 
 
+def test_a_storage_counts_the_tensors_that_share_it():
+    flat = torch.ones(4)
+    count = partial(torch._C._storage_Use_Count, flat.untyped_storage()._cdata)
+    idle, view = count(), flat[1:].detach()
+    assert count() > idle
+    del view
+    assert count() == idle
+
+
 def test_ddp_looks_inside_dataclasses_but_no_other_objects():
     x = torch.ones(1)
     assert list(_find_tensors(Fields(x, None))) == [x] and not list(_find_tensors(Attributes(x, None)))

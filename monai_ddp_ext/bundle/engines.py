@@ -96,8 +96,10 @@ def _finish_building(engine: Workflow, handlers: list[Any]) -> None:
         handler.attach(engine)
     if group.rank() > 0:  # Rank 0 speaks for all.
         engine.logger.setLevel(logging.WARNING)
-        for entries in engine._event_handlers.values():
+        for event, entries in list(engine._event_handlers.items()):
             entries[:] = [entry for entry in entries if not _only_reports(entry[0])]
+            if not entries:  # Ignite swallows every error if EXCEPTION_RAISED has a list, even an empty one.
+                del engine._event_handlers[event]
 
 
 def _only_reports(handler: Any) -> bool:

@@ -10,6 +10,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import ignite.distributed
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -89,6 +90,8 @@ def _join(on_cpu: bool) -> None:
         os.environ.setdefault(DEVICE, "cpu")
     if join_group().type == "cpu":
         torch.cuda.set_device = lambda device: None
+    # Or Ignite would join at its first use, with collectives, and that may be in a saver that only rank 0 builds.
+    ignite.distributed.utils.sync()
     join = dist.init_process_group
     dist.init_process_group = lambda *args, **kwargs: None if dist.is_initialized() else join(*args, **kwargs)
     # A config that splits its cases at random must split them alike on every rank.

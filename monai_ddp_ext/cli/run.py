@@ -37,8 +37,8 @@ ELASTIC_FLAGS: dict[str, tuple[str | None, str]] = {
     **dict.fromkeys(("duplicate-stdout-filters", "duplicate-stderr-filters"), ("TEXT", "")),
 }
 _SHORT = {"redirects": "-r", "tee": "-t"}
-_OWN_FLAGS = ("nproc-per-node", "max-restarts", "module", "no-python", "run-path", "signals-to-handle")
-_OWN_FLAGS += ("shutdown-timeout", "gpus", "hang-timeout", "state-dir", "json", "help")
+_OWN_FLAGS = ["nproc-per-node", "max-restarts", "module", "no-python", "run-path", "signals-to-handle"]
+_OWN_FLAGS += ["shutdown-timeout", "gpus", "hang-timeout", "state-dir", "json", "help"]
 
 
 def _spelt_out(flag: str) -> str:

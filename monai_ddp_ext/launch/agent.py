@@ -43,7 +43,7 @@ class Agent:
                 if self._stop_signal and not self._has_workers:
                     self._send("outcome", asdict(Outcome([], [Ending("stopped", signal=self._stop_signal)])))
                     break
-                if self._supervisor.poll(0.1):
+                if self._supervisor.poll(0.5):
                     kind, content = self._supervisor.recv()
                     if kind == "stop":
                         self._note_stop(content)

@@ -81,7 +81,7 @@ class AgentLink:
                 if stop.signal and deadline is None:
                     self._send("stop", stop.signal)
                     deadline = time.monotonic() + time_to_stop
-                if self._agent.poll(0.05):
+                if self._agent.poll(0.2):
                     kind, content = self._agent.recv()
                     if kind == "warning":
                         logger.warning(content)

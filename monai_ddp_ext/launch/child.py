@@ -60,6 +60,7 @@ class Child:
         self._frames: list[Frame] = []
         self._collectives: dict[str, int] = {}
         self._ready = self._dumped = False
+        self._sent: set[int] = set()
         self.has_answered = True
         self._exit_time: float | None = None
         threading.Thread(target=self._await_exit, daemon=True).start()
@@ -84,8 +85,13 @@ class Child:
                 self._take(json.loads(data))
         if exit_time and self.is_running:
             self.record.ended, self.record.exit_code = exit_time, self.process.returncode
-            self.record.ended_by_us |= self.record.exit_code == -witness.stack_signal()  # its handler was gone
+            self.record.ended_by_us = self._was_our_doing(self.process.returncode)
             self.record.seconds = round(time.monotonic() - self._started, 1)
+
+    def _was_our_doing(self, exit_code: int) -> bool:
+        if -exit_code in (signal.SIGKILL, signal.SIGBUS):
+            return -exit_code in self._sent  # it may have been dying already: freeing a GPU takes seconds
+        return bool(self._sent) or -exit_code == witness.stack_signal()
 
     def _take(self, message: channel.Message) -> None:
         now, record = time.monotonic(), self.record
@@ -161,11 +167,12 @@ class Child:
             is_mute=is_mute,
         )
 
-    def signal(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
         """Signal the worker's whole process group. What happens to it from here on is our doing."""
         self.update()
         if self.is_running:
             self.record.ended_by_us = True
+            self._sent.add(number)
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, number)
                 os.killpg(self.process.pid, signal.SIGCONT)

@@ -65,8 +65,8 @@ class Elastic:
         settings = {**vars(self._config), "local_world_size": workers, "rdzv_handler": self._handler}
         known = {field.name: settings[field.name] for field in fields(WorkerSpec) if field.name in settings}
         spec = WorkerSpec(**known, entrypoint=command[0], args=tuple(command[1:]))
-        options = {"log_line_prefix_template": self._config.log_line_prefix_template}
-        self._agent = _Agent(spec, self._config.logs_specs if self._wants_logs else _NoLogs(), **options)
+        logs = self._config.logs_specs if self._wants_logs and self._config.logs_specs else _NoLogs()
+        self._agent = _Agent(spec, logs, log_line_prefix_template=self._config.log_line_prefix_template)
         self._agent._remaining_restarts = spec.max_restarts - attempt
         # A static rendezvous has no rounds, and would hand out the keys of the last attempt.
         self._agent.prefix = f"attempt_{attempt}" if self.is_static else ""

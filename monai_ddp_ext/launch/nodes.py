@@ -82,6 +82,6 @@ class Nodes:
                             self._heard[node] = time.monotonic()
                 self.newcomers = self._count_waiting()
                 self._exchanged = time.monotonic()
-                self._wake.wait(_PERIOD)
+                self._wake.wait(_PERIOD if self.others else 1)
         except Exception:  # each rendezvous back end has errors of its own
             self.store_is_gone = True

@@ -22,7 +22,7 @@ from monai_ddp_ext.launch.output import ErrorStream
 if TYPE_CHECKING:
     from monai_ddp_ext.launch.elastic import Elastic
 
-_POLL = 0.05
+_POLL = 0.1
 # Seconds. A failure is to be reported within ten.
 _WAIT_FOR_REAL_ERROR = 3.0  # after a worker has only lost its connection
 _WAIT_FOR_ANSWERS = 0.5
@@ -104,8 +104,9 @@ class Watch:
 
             now = time.monotonic()
             if now - last_turn > 5:  # the whole job was suspended
-                for each in (*self._children, nodes):
-                    each.forgive()
+                nodes.forgive()
+                for child in self._children:
+                    child.forgive()
             last_turn = now
             if any(state.get("ending", {}).get("kind") not in (None, "finished") for state in nodes.others.values()):
                 return Ending("followed")
@@ -183,10 +184,10 @@ class Watch:
         """One that has reported its error is on its way out, printing and flushing."""
         for child in self._running():
             if not child.has_failed:
-                child.signal(number)
+                child.send_signal(number)
         self._wait(lambda: not self._running(), patience)
         for child in self._running():
-            child.signal(signal.SIGKILL)
+            child.send_signal(signal.SIGKILL)
         self._wait(lambda: not self._running(), 1)
 
     def _sweep(self) -> list[WorkerRecord]:
@@ -228,7 +229,7 @@ class Watch:
                 lost.append(node)
                 records += (replace(WorkerRecord.from_dict(each), lost=True) for each in state.get("workers", ()))
         has_store = nodes.has_store(_SILENCE_AFTER_FAILURE / 2)
-        nodes.close(list(nodes.others) if ending.kind == "stopped" else lost)
+        nodes.close(lost)
         gone = {*lost, *(node for node, each in endings.items() if each.kind == "stopped")}
         if all(each.kind != "regrouped" for each in endings.values()):
             gone |= {node for node, state in nodes.others.items() if not state.get("may_restart")}

@@ -135,6 +135,7 @@ def test_a_value_that_torchrun_refuses_is_a_wrong_call(tmp_path):
     assert re.search(r"torchrun's flags are not right.*min_nodes", done.stderr.splitlines()[-1])
 
 
+@pytest.mark.extended
 def test_workers_write_to_a_terminal_if_we_do(tmp_path):
     screen, terminal = pty.openpty()
     subprocess.run([*RUN, write_script(tmp_path, "print(os.isatty(2), file=sys.stderr)")], stderr=terminal, check=True)

@@ -50,6 +50,7 @@ def test_ctrl_c_prints_no_traceback(tmp_path):
     assert "Traceback" not in output
 
 
+@pytest.mark.extended
 def test_a_scheduler_that_signals_the_workers_first(tmp_path):
     with family(tmp_path) as run:
         for process in [*reversed(run.children(recursive=True)), run]:

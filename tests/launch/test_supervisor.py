@@ -106,6 +106,7 @@ def test_a_job_can_be_stopped_before_its_workers_start(tmp_path):
     assert not left_behind(tmp_path)
 
 
+@pytest.mark.extended
 def test_a_killed_agent_is_replaced(tmp_path, caplog):
     body = """
         import subprocess

@@ -41,7 +41,7 @@ class Prompted(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.network = nets.vista3d132(encoder_embed_dim=12)
+        self.network = nets.vista3d132(encoder_embed_dim=16)
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         return self.network(image, class_vector=torch.tensor([[1]]))
@@ -119,7 +119,7 @@ CATALOGUE: dict[str, Entry] = dict(
         entry("SPADENet", images((2, 32, 32), FLAT), 2, 1, 1, 2, (32, 32), [8, 16], z_dim=8),
         entry("SwinUNETR", (1, 64, 64), **PLAIN, feature_size=12),
         entry("SwinUNETR (checkpointing)", (1, 64, 64), **PLAIN, feature_size=12, use_checkpoint=True),
-        entry("TorchVisionFCModel", RGB),
+        entry("TorchVisionFCModel", RGB, pool=None),
         entry("UNet", FLAT, **PLAIN, **LEVELS),
         entry("UNETR", FLAT, 1, 2, 32, 4, **VIT),
         entry("VarAutoEncoder", FLAT, 2, FLAT, 1, 2, **CHAIN),

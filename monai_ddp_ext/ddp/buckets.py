@@ -20,18 +20,19 @@ def gradient_dtype(parameter: nn.Parameter) -> torch.dtype:
 def partition(parameters: Sequence[nn.Parameter], cap: int | None) -> list[list[int]]:
     """Split parameters into runs of one dtype and about `cap` bytes, from their order and size alone.
 
-    The first layers' gradients come last, when no work is left to hide their transfer, so their runs are shorter.
+    Each run costs a collective, so there are few. The first layers' gradients come last, when no work is left to hide
+    their transfer, so their runs are shorter.
     """
     sizes = [parameter.numel() * parameter.element_size() for parameter in parameters]
     if cap is None:
-        cap = min(max(sum(sizes) // 6, MIB), 25 * MIB)
+        cap = min(max(sum(sizes) // 3, MIB), 25 * MIB)
     groups: list[list[int]] = []
     filling: dict[torch.dtype, tuple[list[int], int]] = {}
     for index, (parameter, size) in enumerate(zip(parameters, sizes, strict=True)):
         dtype = gradient_dtype(parameter)
         group, room = filling.get(dtype, ([], 0))
-        if not group or size > room:
-            group, room = [], min(cap, MIB // 4 << 2 * len(groups))
+        if room <= 0 or (len(groups) == 1 and size > room):
+            group, room = [], min(cap, MIB << 3 * len(groups))
             groups.append(group)
         group.append(index)
         filling[dtype] = group, room - size

@@ -24,7 +24,7 @@ class Stack(nn.Module):
 
 def traffic(orders):
     """For each step: the layers' worth of gradients sent before the input's gradient was ready, and in all."""
-    model, sent, steps = AutoDDP(Stack()), [], []
+    model, sent, steps = AutoDDP(Stack(), bucket_cap_mb=1), [], []
     real = dist.all_reduce
     dist.all_reduce = lambda tensor, **kwargs: sent.append(tensor.numel() / WIDTH**2) or real(tensor, **kwargs)
     for order in orders:
@@ -68,7 +68,7 @@ def test_a_steady_step_uses_the_same_memory_again(rank):
 
 def test_the_first_layers_get_the_smallest_buckets_and_dtypes_are_kept_apart():
     parameters = [nn.Parameter(torch.empty(MIB // 16, device="meta")) for _ in range(40)]
-    parameters.insert(3, nn.Parameter(torch.empty(1, dtype=torch.float16)))
+    parameters.insert(6, nn.Parameter(torch.empty(1, dtype=torch.float16)))
     groups = partition(parameters, cap=4 * MIB)
-    assert [len(group) for group in groups] == [1, 4, 1, 16, 16, 3]
-    assert groups[2] == [3] and sorted(index for group in groups for index in group) == list(range(41))
+    assert [len(group) for group in groups] == [4, 16, 1, 16, 4]
+    assert groups[2] == [6] and sorted(index for group in groups for index in group) == list(range(41))

@@ -164,7 +164,8 @@ def decathlon(folder, config, size):
     names = [f"case{number}.nii" for number in range(TRAIN)]
     for number, name in enumerate(names):
         write_volume(task / name, np.stack([blob((size,) * 3, number)[0]] * 4, axis=-1), config.get("spacing", [1] * 3))
-    listing = {"training": [{"image": name, "label": name} for name in names]}
+    facts = ("name", "description", "reference", "licence", "tensorImageSize", "modality", "labels", "numTraining")
+    listing = dict.fromkeys((*facts, "numTest"), "") | {"training": [{"image": name, "label": name} for name in names]}
     (task / "dataset.json").write_text(json.dumps(listing))
     overrides = {"dataset_dir": str(folder)}
     if "load_autoencoder" in config:  # The first stage's result, in the layout that is saved today.
@@ -216,6 +217,9 @@ def _generative(bundle, dimensions):
     ]
 
 
+# Some bundles predate MONAI 1.5, whose squared Dice takes only float labels and whose SwinUNETR has no img_size.
+_PLAIN_DICE = {"loss#squared_pred": False}
+_SWIN = {"_target_": "SwinUNETR", "in_channels": 1, "out_channels": 14, "feature_size": 12, "use_checkpoint": True}
 _DINTS = {"dints_space#channel_mul": 0.25, "dints_space#num_blocks": 2}
 _DENSE = {"network_def#block_config": [1, 1], "network_def#growth_rate": 4, "network_def#init_features": 8}
 _MAISI = {
@@ -230,21 +234,22 @@ RECIPES = [
     Recipe("segmentation_template", volumes, 16),
     Recipe("classification_template", grey_classes, 32, _DENSE),
     Recipe("multi_organ_segmentation", dints, 32, _DINTS),
-    Recipe("brats_mri_segmentation", brats, 16),
+    Recipe("brats_mri_segmentation", brats, 16, _PLAIN_DICE),
     Recipe("endoscopic_inbody_classification", frames, 64, {"network_def#layers": [1, 1, 1, 1]}),
     Recipe("endoscopic_tool_segmentation", pictures, 64),
     Recipe("pathology_nuclei_classification", pictures, 32, _DENSE),
-    Recipe("pathology_nuclick_annotation", pictures),
+    Recipe("pathology_nuclick_annotation", pictures, 32, _PLAIN_DICE),
     Recipe("pathology_nuclei_segmentation_classification", nuclei, 256, {"train#dataloader#batch_size": 1}),
     Recipe(
         "pathology_tumor_detection",
         slide,
-        overrides={"wsi_reader": "TiffFile", "region_size": [96, 96], "patch_size": [32, 32]},
+        overrides={"wsi_reader": "TiffFile", "region_size": [96, 96], "patch_size": [32, 32]}
+        | {"network_def#pool": ["avg", {"kernel_size": 1}]},
     ),
     Recipe("spleen_deepedit_annotation", volumes, 32, {"spatial_size": [64, 32, 32], "network_def#filters": [4] * 6}),
-    Recipe("swin_unetr_btcv_segmentation", volumes, 64, {"network_def#feature_size": 12}),
+    Recipe("swin_unetr_btcv_segmentation", volumes, 64, {"network_def": _SWIN}),
     Recipe("wholeBody_ct_segmentation", volumes, 16, {"network_def#init_filters": 8}),
-    Recipe("vista3d", volumes, 32, {"patch_size": [32] * 3}),
+    Recipe("vista3d", volumes, 32, {"patch_size": [32] * 3} | _PLAIN_DICE),
     Recipe("maisi_ct_generative", latents, 32, _MAISI | {"epochs": 1}),
     *_generative("brats_mri_axial_slices_generative_diffusion", 2),
     *_generative("brats_mri_generative_diffusion", 3),

@@ -100,7 +100,8 @@ class ResilientBundleTask(BundleTrainTask):
         loader = {
             "_target_": "CheckpointLoader",
             # Asked in the worker, so that the config stays the same once an unfinished training has saved a model.
-            "_disabled_": "$not __import__('os').path.exists(@#load_path)",
+            "_disabled_": "$not os.path.exists(@#load_path)",
+            "_requires_": "$import os",
             "load_path": self._start_from,
             "load_dict": {self.model_dict_key: f"@{self.const.key_network()}"},
             "strict": self.load_strict,

@@ -58,7 +58,7 @@ def test_every_bundle_trainer_of_the_app(tmp_path, zoo, name):  # noqa: F811
             MONAILabelClient(server.url).save_label(label.stem, str(label))
         for model, bundle in APPS[name].items():
             launches = server.output().count("Training on 2 worker(s)")
-            request = {"max_epochs": 1, "val_split": 0.3, "dataset_source": "none"}
+            request = {"max_epochs": 1, "val_split": 0.3, "dataset_source": "none", "dataset_limit": 3}
             reply = server.call("POST", f"/train/{model}", params={"run_sync": "true"}, json=request)
             assert reply.ok, reply.text + server.output()[-4000:]
             stages = 2 if model == "hovernet_nuclei" else 1

@@ -22,6 +22,7 @@ from monai_ddp_ext.bundle.shape import OURS
 from monai_ddp_ext.devices.ranks import DEVICE
 from monai_ddp_ext.handlers import group
 from monai_ddp_ext.launch import join_group
+from monai_ddp_ext.tracking.delivery_store import STORE_POLICY
 
 _PARTS = "ddp_ext_parts"
 _ENGINES = "monai_ddp_ext.bundle.engines"
@@ -40,6 +41,7 @@ def protect(parser: ConfigParser, config_folder: Path | None, folder: Path | Non
     options, bundle = shape.overlay_options(config), shape.bundle_folder(config_folder or Path())
     sys.path.insert(1, str(bundle))  # MONAI does so only after `initialize`, which may build the trainer.
     config[OURS].pop("hook", None)
+    os.environ[STORE_POLICY] = options.store
     tracking = config[OURS].pop("tracking", {})
     trainers, evaluators = shape.trainers(config), shape.evaluators(config)
     folder, identity = folder or shape.state_folder(config, bundle), _identity(config, bundle)

@@ -53,7 +53,7 @@ def parse_options(values: Mapping[str, Any], prefix: str = "") -> Options:
         # YAML reads a bare `off` as False.
         cleaned[name] = "off" if value is False else clean(value)
     try:
-        return Options(**cleaned)
+        return Options.model_validate(cleaned)
     except ValidationError as failure:
         name = str(failure.errors()[0]["loc"][0])
         words, numbers = _ACCEPTED[name]

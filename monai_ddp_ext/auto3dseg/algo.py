@@ -134,7 +134,8 @@ class SupervisedAlgo(BundleAlgo):
         )
 
     def _become(self, template: Path) -> None:
-        self.__class__ = _grafted(self._target or type(self), templates.stock_class(template))
+        target: type = self._target or type(self)
+        self.__class__ = _grafted(target, templates.stock_class(template))
 
     # MONAI 1.6 saves `state_dict` and the class's name. MONAI 1.5 pickles.
 
@@ -156,7 +157,7 @@ class SupervisedAlgo(BundleAlgo):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._load_settings(state.pop(_STATE_KEY))
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def _saved_settings(self) -> dict[str, Any]:
         return {"format": FORMAT, **self._settings}

@@ -72,5 +72,5 @@ def _wrap_in_auto_ddp(mode: Mode) -> "weakref.WeakSet[AutoDDP]":
     def new(cls: type, *_: Any, **__: Any) -> Any:
         return object.__new__(TemplateDDP if cls is DistributedDataParallel else cls)
 
-    DistributedDataParallel.__new__ = staticmethod(new)  # type: ignore[assignment]
+    DistributedDataParallel.__new__ = staticmethod(new)  # type: ignore[method-assign]
     return networks

@@ -123,5 +123,5 @@ def _set_sampler(loader: DataLoader[Any], sampler: Any) -> None:
     if _draws_cases(loader):
         vars(loader)["sampler"] = sampler
         if (batches := copy.copy(loader.batch_sampler)) is not None:
-            batches.sampler = sampler
+            vars(batches)["sampler"] = sampler
     vars(loader)["batch_sampler"] = batches

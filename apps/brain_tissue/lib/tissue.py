@@ -28,9 +28,8 @@ def load(*keys: str) -> list[Any]:
     return [
         transforms.LoadImaged(keys, ensure_channel_first=True),
         transforms.ScaleIntensityRangePercentilesd("image", lower=0, upper=99.5, b_min=0, b_max=1),
-        transforms.ScaleIntensityRanged(
-            "image", a_min=0.5, a_max=1, b_min=-2, b_max=2, clip=True
-        ),  # The tissues' range.
+        # Grey and white matter lie in the upper half.
+        transforms.ScaleIntensityRanged("image", a_min=0.5, a_max=1, b_min=-2, b_max=2, clip=True),
     ]
 
 

@@ -1,11 +1,13 @@
 """A worker's entry: run the script as `python` would, and report the error that ends it before anyone else notices."""
 
+import atexit
 import builtins
 import os
 import pkgutil
 import runpy
 import signal
 import sys
+import time
 from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
@@ -18,6 +20,7 @@ def main() -> None:
     pid, end = os.getpid(), progress.supervisor()
     assert end, "a worker is started by the agent"
     witness.start(end)
+    atexit.register(_let_gloo_finish)
     try:
         _run(sys.argv[1:])
     except BaseException as error:
@@ -32,6 +35,12 @@ def main() -> None:
     finally:
         if os.getpid() == pid:
             channel.post(end, kind="returned")
+
+
+def _let_gloo_finish() -> None:
+    """Its threads free the last collective's tensors, and abort the process if Python has begun to shut down."""
+    if "torch.distributed" in sys.modules:
+        time.sleep(0.05)
 
 
 def _run(argv: list[str]) -> None:

@@ -16,7 +16,7 @@ from monai_ddp_ext.errors import DDPExtError
 from monai_ddp_ext.label.apps import find_app
 from monai_ddp_ext.label.scaffold import write_wrapper
 from tests.conftest import OLDER
-from tests.label.hosting import TinyServer
+from tests.label.hosting import TinyServer, wait_for
 from tests.label.tiny_app.main import KEYS, Net, load
 
 MODELS = {1: "one", 2: "two", 3: "three"}
@@ -71,7 +71,7 @@ def test_a_bare_timestamp_stops_the_stock_trainer(servers, stack, error):
     server = servers[stack]
     write_damaged_store(server.folder("v1.2") / "mlruns", "v1.2")
     assert server.train_sync("v1.2").status_code == 500
-    assert error in server.output()
+    wait_for(lambda: error in server.output(), 30)  # The server logs it after it has replied.
 
 
 @pytest.mark.parametrize("stack", ["newest", pytest.param("older", marks=pytest.mark.extended)])
@@ -108,10 +108,10 @@ def test_the_radiology_app_trains_on_two_workers_and_serves(tmp_path, stack_env,
     conf = {"ddp_ext.app": str(app), "ddp_ext.workers": "2", "models": "segmentation_spleen,deepedit"}
     conf |= {"use_pretrained_model": "false", "sam2": "false", "scribbles": "false"}
     with Server(tmp_path / "wrapper", tmp_path / "studies", conf, tmp_path / "server.log", stack_env) as server:
-        for model in ("segmentation_spleen", "deepedit"):
+        for model, file in {"segmentation_spleen": "segmentation_spleen.pt", "deepedit": "deepedit_dynunet.pt"}.items():
             status = server.train(model, {"max_epochs": 1, "val_split": 0.33, "dataset": "SmartCacheDataset"})
             assert status["status"] == "DONE", server.output()[-6000:]
-            assert (app / "model" / f"{model}.pt").exists()
+            assert (app / "model" / file).exists()
             server.infer(model, "icbm_00", tmp_path / "label.nii.gz")
             assert read(tmp_path / "label.nii.gz").shape == (32, 32, 32)
         assert server.output().count("Training on 2 worker(s)") == 2

@@ -87,14 +87,14 @@ def test_a_host_keeps_its_signal_handlers_and_hears_of_the_signal(tmp_path):
     def handler(number, _):
         heard.append(number)
 
-    previous = signal.signal(signal.SIGTERM, handler)
+    previous, on_interrupt = signal.signal(signal.SIGTERM, handler), signal.getsignal(signal.SIGINT)
     script = write_script(tmp_path, f"os.kill({os.getpid()}, signal.SIGTERM); time.sleep(60)")
     try:
         report = supervise(Job([str(script)], Placement.cpu(1), tmp_path, max_restarts=2))
         assert signal.getsignal(signal.SIGTERM) is handler
     finally:
         signal.signal(signal.SIGTERM, previous)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is on_interrupt
     assert (report.status, len(report.attempts), heard) == ("stopped", 1, [signal.SIGTERM])
 
 

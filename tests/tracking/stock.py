@@ -7,8 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.conftest import OLDER
 
 
@@ -57,12 +55,7 @@ class Stock:
         """A copy of a database that this MLflow created."""
         blank = self.folder / "blank.db"
         if not blank.exists():
-            try:
-                self.read(blank)
-            except StockError as failure:
-                if "sqlalchemy" not in str(failure):
-                    raise
-                pytest.skip("MLflow 2.22 opens no database with SQLAlchemy 2.1")
+            self.read(blank)
         return Path(shutil.copy(blank, path))
 
     def close(self):

@@ -16,10 +16,8 @@ from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.label.conf import parse_switch
 from monai_ddp_ext.label.folder import set_aside_if_torn
 from monai_ddp_ext.label.host import reporting_failure
-from monai_ddp_ext.label.request import checked_numbers, fit_to_cases, place
+from monai_ddp_ext.label.request import PLACEMENT, checked_numbers, fit_to_cases, place
 from monai_ddp_ext.options import Options
-
-_PLACEMENT = "ddp_ext_placement"
 
 
 class ResilientBundleTask(BundleTrainTask):
@@ -35,7 +33,7 @@ class ResilientBundleTask(BundleTrainTask):
                 **checked_numbers(request),
                 "pretrained": parse_switch("The request's pretrained", request.get("pretrained", True)),
                 "model_filename": request.get("model_filename") or self.const.model_pytorch(),
-                _PLACEMENT: place(request, self._ddp_options),
+                PLACEMENT: place(request, self._ddp_options),
                 # The stock method then calls `run_single_gpu`, whose overrides are data and not a command line.
                 "multi_gpu": False,
                 "force_multi_gpu": False,
@@ -66,7 +64,7 @@ class ResilientBundleTask(BundleTrainTask):
 
     def run_single_gpu(self, request: dict[str, Any], overrides: dict[str, Any]) -> None:
         """Train on any number of workers. An app may call this more than once, as for HoVer-Net's two stages."""
-        placement = request[_PLACEMENT]
+        placement = request[PLACEMENT]
         if isinstance(cases := overrides.get(self.const.key_train_dataset_data()), list):
             placement = fit_to_cases(placement, len(cases))
         configs = Path(self.bundle_path, "configs")

@@ -15,6 +15,8 @@ from monai_ddp_ext.options import Options, clean
 
 logger = logging.getLogger(__name__)
 
+PLACEMENT = "ddp_ext_placement"  # The key under which a request carries its devices through the stock methods.
+
 
 class _Numbers(BaseModel):
     max_epochs: int = Field(1, ge=1)

@@ -25,15 +25,13 @@ from monai_ddp_ext.label.conf import parse_conf
 from monai_ddp_ext.label.folder import holding, set_aside_if_torn
 from monai_ddp_ext.label.host import refusing_at_start, remember_gpu_mask, reporting_failure
 from monai_ddp_ext.label.publishing import publish_atomically
-from monai_ddp_ext.label.request import checked_numbers, fit_to_cases, place, tracks_with_mlflow
+from monai_ddp_ext.label.request import PLACEMENT, checked_numbers, fit_to_cases, place, tracks_with_mlflow
 from monai_ddp_ext.launch import join_group
 from monai_ddp_ext.options import Options
 from monai_ddp_ext.tracking.delivery_store import STORE_POLICY
 from monai_ddp_ext.tracking.prepare import prepare_store
 
 logger = logging.getLogger(__name__)
-
-_PLACEMENT = "ddp_ext_placement"
 
 
 class ResilientTrainTask(BasicTrainTask):
@@ -58,7 +56,7 @@ class ResilientTrainTask(BasicTrainTask):
             asked = {**self._config, **request}
             numbers, placement = checked_numbers(asked), place(asked, self._options(request))
             # With `multi_gpu` off, the stock method pre-processes once and calls `train` in this process.
-            ours = {"multi_gpu": False, "gpus": "all", _PLACEMENT: placement}
+            ours = {"multi_gpu": False, "gpus": "all", PLACEMENT: placement}
             return super().__call__({**request, **numbers, **ours}, datastore)
 
     def train(self, rank: int, world_size: int, request: dict[str, Any], datalist: list[Any]) -> Any:
@@ -67,7 +65,7 @@ class ResilientTrainTask(BasicTrainTask):
         request, options = dict(request), self._options(request)
         folder = Path(self._model_dir, request["name"]).absolute()
         train_cases, val_cases = self._split(request, datalist, folder)
-        placement = fit_to_cases(request.pop(_PLACEMENT, None) or place(request, options), len(train_cases))
+        placement = fit_to_cases(request.pop(PLACEMENT, None) or place(request, options), len(train_cases))
         batch = min(request["train_batch_size"], -(-len(train_cases) // placement.workers))
         logger.info(
             "Training on %d worker(s), with a batch size of %d per worker and %d in total.",

@@ -1,9 +1,13 @@
 """Real servers for the Label tests."""
 
 import json
+import os
 import shutil
 import time
 from pathlib import Path
+
+import numpy as np
+from PIL import Image
 
 from monai_ddp_ext.demo.cases import cut_cases
 from monai_ddp_ext.demo.history import read_runs, store_uri
@@ -11,6 +15,7 @@ from monai_ddp_ext.demo.server import Server
 from monai_ddp_ext.label.scaffold import write_wrapper
 
 WORKERS = {"ddp_ext.workers": "2", "ddp_ext.one.workers": "1", "ddp_ext.three.workers": "3"}
+OBEYING_PERMISSIONS = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
 
 
 class TinyServer(Server):
@@ -46,6 +51,18 @@ class TinyServer(Server):
         reply = self.train_sync(model, **request)
         assert reply.ok, self.output()[-6000:]
         return reply.json()
+
+
+def write_frames(folder, size, box):
+    """Three colour pictures in `studies`, and their masks in `labels`."""
+    for name in ("studies", "labels"):
+        (folder / name).mkdir()
+    for number in range(3):
+        mask = np.zeros((size, size), np.uint8)
+        mask[box[0] + number : box[1], box[0] : box[1]] = 1
+        colours = np.random.default_rng(number).integers(100, size=(size, size, 3)) + 150 * mask[..., None]
+        Image.fromarray(colours.astype(np.uint8)).save(folder / "studies" / f"frame{number}.png")
+        Image.fromarray(mask).save(folder / "labels" / f"frame{number}.png")
 
 
 def wait_for(condition, seconds=400):

@@ -3,16 +3,15 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 from monai.bundle import ConfigParser
 from monailabel.client import MONAILabelClient
-from PIL import Image
 
 from benchmarks.bundle_zoo_recipes import RECIPES, shrunk
 from monai_ddp_ext.demo.history import read_runs
 from monai_ddp_ext.label.apps import find_app
 from tests.bundle.conftest import zoo  # noqa: F401 (a fixture)
+from tests.label.hosting import write_frames
 from tests.label.test_bundle_task import serve
 
 pytestmark = pytest.mark.extended
@@ -44,14 +43,7 @@ def test_every_bundle_trainer_of_the_app(tmp_path, zoo, name):  # noqa: F811
     app = shutil.copytree(find_app(name), tmp_path / name, ignore=shutil.ignore_patterns("model"))
     for bundle in APPS[name].values():
         install(zoo / bundle, app / "model" / bundle)
-    for folder in ("studies", "labels"):
-        (tmp_path / folder).mkdir()
-    for number in range(3):
-        mask = np.zeros((160, 160), np.uint8)
-        mask[70 + number : 90, 70:90] = 1
-        colours = np.random.default_rng(number).integers(100, size=(160, 160, 3)) + 150 * mask[..., None]
-        Image.fromarray(colours.astype(np.uint8)).save(tmp_path / "studies" / f"frame{number}.png")
-        Image.fromarray(mask).save(tmp_path / "labels" / f"frame{number}.png")
+    write_frames(tmp_path, 160, (70, 90))
 
     with serve(tmp_path, app, models=",".join(APPS[name])) as server:
         for label in (tmp_path / "labels").iterdir():

@@ -21,6 +21,7 @@ from monai_ddp_ext.label.apps import find_app, working_folder
 from monai_ddp_ext.label.folder import holding, set_aside_if_torn
 from monai_ddp_ext.label.scaffold import is_wrapper, write_wrapper
 from monai_ddp_ext.options import Options
+from tests.label.hosting import OBEYING_PERMISSIONS
 from tests.label.tiny_app.main import Net, Train
 
 
@@ -165,8 +166,7 @@ def test_a_read_only_app_keeps_its_models_in_the_wrapper(tmp_path):
         "import sys, pathlib; from monai_ddp_ext.label.apps import working_folder;"
         "folder = working_folder(*map(pathlib.Path, sys.argv[1:])); (folder / 'model' / 'new.pt').touch()"
     )
-    obeying_permissions = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
-    subprocess.run([*obeying_permissions, sys.executable, "-c", code, app, tmp_path / "wrapper"], check=True)
+    subprocess.run([*OBEYING_PERMISSIONS, sys.executable, "-c", code, app, tmp_path / "wrapper"], check=True)
     stand_in = tmp_path / "wrapper" / "model" / "app"
     assert sorted(path.name for path in (stand_in / "model").iterdir()) == ["new.pt", "pretrained.pt"]
     assert (stand_in / "labels.json").read_text() == "{}"

@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 from monailabel.client import MONAILabelClient
-from PIL import Image
 
 from monai_ddp_ext.demo.cases import cut_cases, read
 from monai_ddp_ext.demo.server import Server
 from monai_ddp_ext.label.apps import find_app
 from monai_ddp_ext.label.scaffold import write_wrapper
-from tests.label.hosting import wait_for
+from tests.label.hosting import wait_for, write_frames
 
 pytestmark = pytest.mark.extended
 
@@ -79,14 +78,7 @@ def test_radiology(radiology, model):
 def test_two_dimensional_apps(tmp_path, app, model):
     if app == "pathology":
         pytest.importorskip("openslide")
-    for folder in ("studies", "labels"):
-        (tmp_path / folder).mkdir()
-    for number in range(3):
-        mask = np.zeros((64, 64), np.uint8)
-        mask[10 + number : 40, 20:50] = 1
-        colours = np.random.default_rng(number).integers(100, size=(64, 64, 3)) + 150 * mask[..., None]
-        Image.fromarray(colours.astype(np.uint8)).save(tmp_path / "studies" / f"frame{number}.png")
-        Image.fromarray(mask).save(tmp_path / "labels" / f"frame{number}.png")
+    write_frames(tmp_path, 64, (15, 45))
     with serve(tmp_path, app, [model]) as server:
         submit(server, tmp_path / "labels")
         train(server, model, dataset_source="none")

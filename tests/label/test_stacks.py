@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from monai_ddp_ext.errors import DDPExtError
 from monai_ddp_ext.label.apps import find_app
 from monai_ddp_ext.label.scaffold import write_wrapper
 from tests.conftest import OLDER
-from tests.label.hosting import TinyServer, wait_for
+from tests.label.hosting import OBEYING_PERMISSIONS, TinyServer, wait_for
 from tests.label.tiny_app.main import KEYS, Net, load
 
 MODELS = {1: "one", 2: "two", 3: "three"}
@@ -61,6 +62,28 @@ def test_the_same_weights_give_the_same_dice(servers, stack, workers, count):
     assert f"{workers - 1} - Records for Validation: {count // workers}" in server.output()
     assert stats["best_metric"] > 0
     assert stats["best_metric"] == pytest.approx(dice_in_one_process(cases), abs=1e-6)
+
+
+@pytest.mark.extended
+def test_two_servers_on_one_machine_train_at_the_same_time(servers):
+    with ThreadPoolExecutor() as pool:
+        trainings = [pool.submit(each.trained, "two", name="both", seconds_a_step=2) for each in servers.values()]
+        wait_for(lambda: all(len(each.workers()) == 2 for each in servers.values()))
+    assert [training.result()["epoch"] for training in trainings] == [2, 2]
+    assert [run.status for each in servers.values() for run in each.runs("two", "both")] == ["FINISHED"] * 2
+
+
+@pytest.mark.extended
+def test_an_app_in_a_read_only_folder_trains_and_serves(tmp_path):
+    server = TinyServer(tmp_path)
+    for path in (server.app, *server.app.rglob("*")):
+        path.chmod(0o555)
+    server._command[:0] = OBEYING_PERMISSIONS
+    with server:
+        assert server.train("two", {})["status"] == "DONE", server.output()[-6000:]
+        server.infer("two", "icbm_00", tmp_path / "label.nii.gz")
+    assert (tmp_path / "wrapper" / "model" / server.app.name / "model" / "two.pt").exists()
+    assert not (server.app / "model").exists()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ PARTS = {
     "MultiModal", "NetLinLayer", "PatchMerging", "PatchMergingV2", "Pooler", "ResNetBlock", "ResNetBottleneck",
     "ScalingLayer", "TopologyConstruction", "TopologyInstance", "TopologySearch",
 }  # fmt: skip
-DOWNLOADS = {"Transchex": "it downloads BERT's weights"}
+DOWNLOADS = {"LPIPS": "it downloads ImageNet weights", "Transchex": "it downloads BERT's weights"}
 
 Entry = tuple[Callable[[], nn.Module], Callable[[], tuple[Any, ...]]]
 
@@ -30,6 +30,13 @@ def entry(name: str, inputs: Any, /, *args: Any, **kwargs: Any) -> tuple[str, En
 
 def dints(space: str) -> nn.Module:
     return nets.DiNTS(getattr(nets, space)(channel_mul=0.25, num_blocks=4, num_depths=3, device="cpu"), 1, 2)
+
+
+def searched_dints() -> nn.Module:
+    """As after a search that kept the two upper depths."""
+    paths, operations = [[1, 1, 1, 1, 0, 0, 0]] * 4, [[1] * 7] * 4
+    space = nets.TopologyInstance([paths, operations], channel_mul=0.25, num_blocks=4, num_depths=3, device="cpu")
+    return nets.DiNTS(space, 1, 2, node_a=torch.tensor([[1, 1, 0]] * 5))
 
 
 def diffusion(*extra: tuple[int, ...]) -> Callable[[], tuple[torch.Tensor, ...]]:
@@ -77,6 +84,7 @@ CATALOGUE: dict[str, Entry] = dict(
         entry("DiffusionModelUNet", diffusion(), **PLAIN, **LATENT),
         ("DiNTS", (lambda: dints("TopologyInstance"), images(CUBE))),
         ("DiNTS (search)", (lambda: dints("TopologySearch"), images(CUBE))),
+        ("DiNTS (a depth left out)", (searched_dints, images(CUBE))),
         entry("Discriminator", FLAT, FLAT, **CHAIN),
         entry("DynUNet", FLAT, 2, 1, 2, (3, 3, 3), (1, 2, 2), (2, 2)),
         entry("DynUNet (deep supervision)", FLAT, 2, 1, 2, (3, 3, 3), (1, 2, 2), (2, 2), deep_supervision=True),
@@ -90,7 +98,6 @@ CATALOGUE: dict[str, Entry] = dict(
         entry("HoVerNet", lambda: (torch.rand(1, 3, 256, 256),)),
         entry("HyenaNDUNETR", (1, 64, 32, 32), 1, 2, (True, False, False, False), feature_size=12),
         entry("LocalNet", FLAT, 2, 1, 4, (0, 1, 2)),
-        entry("LPIPS", images(RGB, RGB), pretrained=False),
         entry("MaskedAutoEncoderViT", FLAT, 1, 32, 8, **VIT, decoder_hidden_size=24, decoder_mlp_dim=24),
         entry("MedNeXt", FLAT, 2, 4),
         entry("MILModel", (2, *RGB), 2, pretrained=False),

@@ -21,7 +21,7 @@ def row(name: str) -> str:
     try:
         model = AutoDDP(build())
     except (ImportError, OptionalImportError) as failure:
-        return f"| {name} | not built | | {str(failure).splitlines()[0]} |"
+        return f"| {name} | not built | | {str(failure).splitlines()[0].partition(' (')[0]} |"
     check_gradients(model, inputs, steps=2)
     decision = model.decision
     assert decision is not None

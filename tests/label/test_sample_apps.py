@@ -36,6 +36,8 @@ def serve(folder, name, models, **conf):
     conf |= {"ddp_ext.app": str(app), "ddp_ext.workers": "2", "models": ",".join(models)}
     conf |= {"use_pretrained_model": "false", "sam2": "false", "scribbles": "false"}
     env = {**os.environ, "HOME": str(folder), "MONAI_LABEL_DATASTORE_AUTO_RELOAD": "false"}
+    if "segmentation_vertebra" in models:
+        env["USE_META_DICT"] = "1"  # Its own transform reads `label_meta_dict`.
     return Server(folder / "wrapper", folder / "studies", conf, folder / "server.log", env)
 
 
@@ -71,7 +73,7 @@ def radiology(tmp_path_factory):
 
 @pytest.mark.parametrize("model", RADIOLOGY)
 def test_radiology(radiology, model):
-    train(radiology, model, train_batch_size=1)
+    train(radiology, model, train_batch_size=1, max_epochs=5 if "deepgrow" in model else 1)  # Its first validation.
 
 
 @pytest.mark.parametrize(("app", "model"), [("endoscopy", "deepedit"), ("pathology", "segmentation_nuclei")])

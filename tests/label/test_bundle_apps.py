@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from monai.bundle import ConfigParser
 from monailabel.client import MONAILabelClient
 
@@ -33,6 +34,9 @@ def install(source, bundle):
     parser = ConfigParser(ConfigParser.load_config_file(bundle / "configs" / "train.json"))
     parser.update(shrunk(parser.get(), recipe.size) | recipe.overrides)
     (bundle / "configs" / "train.json").write_text(json.dumps(parser.get()))
+    if source.name.startswith("pathology"):  # That app does not start without weights.
+        (bundle / "models").mkdir(exist_ok=True)
+        torch.save({}, bundle / "models" / "model.pt")
 
 
 @pytest.mark.timeout(3600)
@@ -51,10 +55,11 @@ def test_every_bundle_trainer_of_the_app(tmp_path, zoo, name):  # noqa: F811
         for model, bundle in APPS[name].items():
             launches = server.output().count("Training on 2 worker(s)")
             request = {"max_epochs": 1, "val_split": 0.3, "dataset_source": "none", "dataset_limit": 3}
+            request["pretrained"] = False
             reply = server.call("POST", f"/train/{model}", params={"run_sync": "true"}, json=request)
             assert reply.ok, reply.text + server.output()[-4000:]
             stages = 2 if model == "hovernet_nuclei" else 1
             assert server.output().count("Training on 2 worker(s)") == launches + stages
-            assert (app / "model" / bundle / "models" / "model.pt").exists()
+            assert torch.load(app / "model" / bundle / "models" / "model.pt")
             runs = read_runs(f"sqlite:///{app}/model/{bundle}/eval/mlruns.db")
             assert [(run.status, "train_loss" in run.curves) for run in runs] == [("FINISHED", True)] * stages

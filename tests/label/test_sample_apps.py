@@ -36,8 +36,6 @@ def serve(folder, name, models, **conf):
     conf |= {"ddp_ext.app": str(app), "ddp_ext.workers": "2", "models": ",".join(models)}
     conf |= {"use_pretrained_model": "false", "sam2": "false", "scribbles": "false"}
     env = {**os.environ, "HOME": str(folder), "MONAI_LABEL_DATASTORE_AUTO_RELOAD": "false"}
-    if "segmentation_vertebra" in models:
-        env["USE_META_DICT"] = "1"  # Its own transform reads `label_meta_dict`.
     return Server(folder / "wrapper", folder / "studies", conf, folder / "server.log", env)
 
 
@@ -71,7 +69,17 @@ def radiology(tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("model", RADIOLOGY)
+def test_the_vertebra_trainer_names_its_own_faulty_line_and_trains_without_it(radiology):
+    status = radiology.train("segmentation_vertebra", {"max_epochs": 1})
+    last_lines = "\n".join(status["details"][-6:])
+    assert status["status"] == "ERROR" and "KeyError: 'label_meta_dict'" in last_lines
+    source = radiology.log.parent / "radiology" / "lib" / "transforms" / "transforms.py"
+    assert str(source) in last_lines
+    source.write_text(re.sub(r".*Processing label: .*", "", source.read_text()))
+    train(radiology, "segmentation_vertebra", train_batch_size=1)
+
+
+@pytest.mark.parametrize("model", [name for name in RADIOLOGY if name != "segmentation_vertebra"])
 def test_radiology(radiology, model):
     train(radiology, model, train_batch_size=1, max_epochs=5 if "deepgrow" in model else 1)  # Its first validation.
 

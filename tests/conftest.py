@@ -8,6 +8,10 @@ import psutil
 import pytest
 
 OLDER = Path(sys.prefix) / "older"
+# For a long test that takes `stack_env`, so that CI stays short.
+older_is_extended = pytest.mark.parametrize(
+    "stack_env", ["newest", pytest.param("older", marks=pytest.mark.extended)], indirect=True
+)
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")

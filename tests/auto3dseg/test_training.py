@@ -146,6 +146,7 @@ def test_a_full_gpu_is_named_and_the_algo_is_untrained_until_it_is_continued(ana
     assert saved_algos(tmp_path)[0]["is_trained"]
 
 
+@pytest.mark.extended
 def test_a_template_with_other_habits_is_tracked_but_not_trained_twice_over(analysis, tmp_path):
     algo = generate(tmp_path, algos(TEMPLATES, workers=2), analysis)
     scripts = tmp_path / "tissue_0" / "scripts"

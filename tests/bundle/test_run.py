@@ -13,6 +13,7 @@ from monai_ddp_ext.demo.history import OLD_RUN, read_runs, store_uri, write_dama
 from monai_ddp_ext.tracking import check_store
 from tests.bundle import toy
 from tests.bundle.tissue import copy_bundle
+from tests.conftest import older_is_extended
 
 BOTH = "['configs/train.json','configs/multi_gpu_train.json']"
 TORCHRUN = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "-m", "monai.bundle", "run"]
@@ -32,6 +33,7 @@ def bundle(tmp_path):
     return copy_bundle(tmp_path / "my bundle é")
 
 
+@older_is_extended
 def test_a_damaged_store_unused_parameters_and_a_killed_worker_at_once(bundle, stack_env):
     store = bundle / "eval" / "mlruns"
     write_damaged_store(store, "monai_experiment")

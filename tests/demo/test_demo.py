@@ -7,8 +7,10 @@ import SimpleITK as sitk
 from monai_ddp_ext.demo.cases import check_cases, cut_cases
 from monai_ddp_ext.demo.history import OLD_RUN, read_runs, store_uri
 from monai_ddp_ext.errors import UsageError
+from tests.conftest import older_is_extended
 
 
+@older_is_extended
 def test_the_demo_learns_past_a_damaged_store_and_a_killed_worker(tmp_path, stack_env):
     arguments = []
     if "older" in stack_env.get("PYTHONPATH", ""):

@@ -16,12 +16,12 @@ from monai_ddp_ext.demo.server import Server
 from monai_ddp_ext.errors import DDPExtError
 from monai_ddp_ext.label.apps import find_app
 from monai_ddp_ext.label.scaffold import write_wrapper
-from tests.conftest import OLDER
+from tests.conftest import OLDER, older_is_extended
 from tests.label.hosting import OBEYING_PERMISSIONS, TinyServer, wait_for
 from tests.label.tiny_app.main import KEYS, Net, load
 
 MODELS = {1: "one", 2: "two", 3: "three"}
-IN_CI = [("newest", 3, 1), ("newest", 2, 5), ("older", 2, 3)]
+IN_CI = [("newest", 3, 1), ("older", 2, 5)]
 
 
 @pytest.fixture(scope="module")
@@ -90,11 +90,19 @@ def test_an_app_in_a_read_only_folder_trains_and_serves(tmp_path):
     ("stack", "error"), [("older", "Metric 'train_mean_dice' is malformed"), ("newest", "filesystem")]
 )
 def test_a_bare_timestamp_stops_the_stock_trainer(servers, stack, error):
-    """That it does not stop ours, on either stack, is in the demo's test."""
     server = servers[stack]
     write_damaged_store(server.folder("v1.2") / "mlruns", "v1.2")
     assert server.train_sync("v1.2").status_code == 500
     wait_for(lambda: error in server.output(), 30)  # The server logs it after it has replied.
+
+
+@pytest.mark.parametrize("stack", ["older", pytest.param("newest", marks=pytest.mark.extended)])
+def test_a_bare_timestamp_does_not_stop_ours(servers, stack):
+    server = servers[stack]
+    write_damaged_store(server.folder("two") / "mlruns", "two")
+    server.trained("two")
+    old, new = server.runs("two")
+    assert (len(old.curves["train_mean_dice"]), new.status) == (5, "FINISHED")
 
 
 @pytest.mark.parametrize("stack", ["newest", pytest.param("older", marks=pytest.mark.extended)])
@@ -120,6 +128,7 @@ def test_the_server_refuses_to_start_with_one_message(tmp_path, stack_env, conf,
     assert "Traceback" not in server.output()
 
 
+@older_is_extended
 @pytest.mark.parametrize("size", [32, pytest.param(128, marks=pytest.mark.extended)], ids=["shrunk", "unmodified"])
 def test_the_radiology_app_trains_on_two_workers_and_serves(tmp_path, stack_env, size):
     """At its own input size, DeepEdit needs minutes a step on a CPU."""

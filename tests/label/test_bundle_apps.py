@@ -47,7 +47,9 @@ def test_every_bundle_trainer_of_the_app(tmp_path, zoo, name):  # noqa: F811
     app = shutil.copytree(find_app(name), tmp_path / name, ignore=shutil.ignore_patterns("model"))
     for bundle in APPS[name].values():
         install(zoo / bundle, app / "model" / bundle)
-    write_frames(tmp_path, 160, (70, 90))
+    for source in app.glob("lib/hovernet.py"):  # It is written for NumPy 1, which MONAI Label pins.
+        source.write_text(source.read_text().replace("np.lib.pad", "np.pad"))
+    write_frames(tmp_path, 164, (70, 90))
 
     with serve(tmp_path, app, models=",".join(APPS[name])) as server:
         for label in (tmp_path / "labels").iterdir():

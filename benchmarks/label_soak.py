@@ -88,7 +88,7 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    epochs = int(options.minutes * 60 * 0.7 / (STEP_SECONDS * (STEPS_AN_EPOCH + 1)))  # Restarts take the rest.
+    epochs = int(options.minutes * 60 * 0.85 / (STEP_SECONDS * (STEPS_AN_EPOCH + 1)))  # Restarts take the rest.
     request = {"max_epochs": epochs, "val_split": 0.25, "seconds_a_step": STEP_SECONDS}
     folder, started = Path(tempfile.mkdtemp(prefix="soak_")), time.monotonic()
     print(f"{epochs} epochs. The log: {folder / 'server.log'}", flush=True)

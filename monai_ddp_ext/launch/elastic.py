@@ -22,6 +22,7 @@ Start = Callable[[int, Sequence[str], dict[str, str], IO[str] | None, IO[str] | 
 
 _LOOPBACK = "127.0.0.1"
 _TORCHRUNS_PORT = 29500
+_OWN_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 
 
 class Elastic:
@@ -71,7 +72,10 @@ class Elastic:
         # A static rendezvous has no rounds, and would hand out the keys of the last attempt.
         self._agent.prefix = f"attempt_{attempt}" if self.is_static else ""
         group = self._agent.get_worker_group()
+        # With a shared store, nodes skip an exchange after their first round, and a newcomer waits for it in vain.
+        os.environ[_OWN_STORE] = "1"
         self._agent._rendezvous(group)
+        del os.environ[_OWN_STORE]
         self.node, self.nodes = group.group_rank, group.group_world_size
         self.store = PrefixStore(f"monai_ddp/{self._agent.prefix}", group.store)
         if not self._is_alone and (attempt > 0 or not self.is_static):

@@ -7,7 +7,7 @@ import pytest
 from tests.launch.commands import free_port, running, wait_until
 from tests.launch.conftest import write_script
 
-WAIT = "open('started', 'w').close(); time.sleep(600)"
+WAIT = "time.sleep(1); open('started', 'w').close(); time.sleep(600)"  # By then the nodes know each other's workers.
 
 
 def static(port, node):

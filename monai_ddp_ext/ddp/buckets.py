@@ -90,12 +90,16 @@ class Transfer:
         self._views = [flat.as_strided(*slot) for slot in bucket.slots]
         self._sent = [parameter.grad for parameter in bucket.parameters]
         self._versions = [None if gradient is None else gradient._version for gradient in self._sent]
-        share = 1 / link.size  # taken before the sum, which could overflow half precision
+        views, gradients = [], []
         for gradient, view in zip(self._sent, self._views, strict=True):
             if gradient is None:
                 view.zero_()
             else:
-                torch.mul(gradient.to_dense() if gradient.is_sparse else gradient, share, out=view)
+                views.append(view)
+                gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
+        if views:
+            torch._foreach_copy_(views, gradients)  # one call, and on a GPU a few kernels, for all parameters
+        flat.mul_(1 / link.size)  # before the sum, which could overflow half precision
         self._work = dist.all_reduce(flat, group=link.channels.data, async_op=True)
 
     def stale(self) -> bool:

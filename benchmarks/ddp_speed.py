@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
@@ -24,7 +25,7 @@ from monai_ddp_ext import AutoDDP
 WARM_UP = 3
 
 
-def medians(name: str, rounds: int) -> dict[str, float]:
+def step_times(name: str, rounds: int) -> dict[str, list[float]]:
     build, size = HEADLINE[name]
     models = {mode: STOCK[mode](build()) for mode in right_stock_modes(build, size)} | {"auto": AutoDDP(build())}
     check_gradients(models["auto"], lambda: (torch.randn(1, 1, *size),))
@@ -39,7 +40,19 @@ def medians(name: str, rounds: int) -> dict[str, float]:
             seconds[mode].append(time.perf_counter() - began)
     slowest = torch.tensor(list(seconds.values()))
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
-    return {mode: statistics.median(times[WARM_UP:]) for mode, times in zip(models, slowest.tolist(), strict=True)}
+    return {mode: times[WARM_UP:] for mode, times in zip(models, slowest.tolist(), strict=True)}
+
+
+def ratio(times: dict[str, list[float]], rounds: Sequence[int]) -> float:
+    medians = {mode: statistics.median(seconds[number] for number in rounds) for mode, seconds in times.items()}
+    return medians.pop("auto") / min(medians.values())
+
+
+def interval(times: dict[str, list[float]]) -> str:
+    """Where 90% of the ratios lie when the rounds are drawn again, which shows how noisy the machine was."""
+    rounds, draw = range(len(times["auto"])), random.Random(0)
+    low, *_, high = statistics.quantiles([ratio(times, draw.choices(rounds, k=len(rounds))) for _ in range(1000)], n=20)
+    return f"{low:.2f} to {high:.2f}"
 
 
 def table(names: list[str], rounds: int) -> None:
@@ -47,12 +60,13 @@ def table(names: list[str], rounds: int) -> None:
         if dist.get_rank() == 0:
             print("|", " | ".join(cells), "|", flush=True)
 
-    show("Network", *STOCK, "AutoDDP", "To the fastest", "Load")
+    show("Network", *STOCK, "AutoDDP", "To the fastest", "90% interval")
     show(*["---"] * 7)
     for name in names:
-        found = medians(name, rounds)
-        cells = [f"{1000 * found[mode]:.1f} ms" if mode in found else "fails" for mode in (*STOCK, "auto")]
-        show(name, *cells, f"{found.pop('auto') / min(found.values()):.3f}", f"{os.getloadavg()[0]:.1f}")
+        times = step_times(name, rounds)
+        medians = {mode: f"{1000 * statistics.median(seconds):.0f} ms" for mode, seconds in times.items()}
+        cells = [medians.get(mode, "fails") for mode in (*STOCK, "auto")]
+        show(name, *cells, f"{ratio(times, range(rounds)):.3f}", interval(times))
 
 
 def over_a_link(megabits: int) -> None:

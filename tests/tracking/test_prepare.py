@@ -108,7 +108,8 @@ def test_a_locked_database_is_a_warning_and_the_next_training_catches_up(store, 
     with closing(sqlite3.connect(path)) as other:
         other.execute("BEGIN EXCLUSIVE")
         assert prepare_store(str(store.root)) == f"sqlite:///{path}"
-    assert [record.levelname for record in caplog.records].count("WARNING") == 1 and "database is locked" in caplog.text
+    assert [record.levelname for record in caplog.records if record.levelno > logging.INFO] == ["WARNING"]
+    assert "database is locked" in caplog.text
     prepare_store(str(store.root))
     assert points_of(newest.read(path)) == store.points
 

@@ -65,6 +65,15 @@ def test_the_demo_runs_from_an_install(tmp_path, source):
     assert str(ROOT / "monai_ddp_ext") not in log.read_text()
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_overlay_trains_from_an_install(tmp_path, source):
+    (install(tmp_path, source) / "tests").symlink_to(ROOT / "tests")
+    files = [*toy.write(tmp_path, toy.nested(tmp_path)), output(tmp_path, "monai-ddp", "bundle", "overlay")]
+    output(tmp_path, *toy.TORCHRUN, "--config_file", list(map(str, files)))
+    assert (tmp_path / "eval" / "ddp_ext" / "resume" / "finished.json").is_file()
+
+
 def test_no_requirement_would_change_a_version_that_monai_label_has():
     ours = [Requirement(line) for line in distribution("monai-ddp-ext").requires if "extra ==" not in line]
     assert "monailabel" not in [each.name for each in ours]

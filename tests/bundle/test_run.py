@@ -16,7 +16,6 @@ from tests.bundle.tissue import copy_bundle
 from tests.conftest import older_is_extended
 
 BOTH = "['configs/train.json','configs/multi_gpu_train.json']"
-TORCHRUN = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "-m", "monai.bundle", "run"]
 
 
 def call(folder, env, *words):
@@ -60,7 +59,9 @@ def test_a_damaged_store_unused_parameters_and_a_killed_worker_at_once(bundle, s
 
 def test_the_overlay_under_plain_torchrun(bundle):
     files = BOTH.replace("]", f",'{OVERLAY}']")
-    code, output = call(bundle, os.environ, *TORCHRUN, "--config_file", files, "--epochs", 2, "--tracking", "mlflow")
+    code, output = call(
+        bundle, os.environ, *toy.TORCHRUN, "--config_file", files, "--epochs", 2, "--tracking", "mlflow"
+    )
     assert code == 0, output
     (run,) = read_runs(f"sqlite:///{bundle}/eval/mlruns.db")
     assert (run.status, len(run.curves["train_loss"]), len(run.curves["val_mean_dice"])) == ("FINISHED", 4, 2)
@@ -111,5 +112,5 @@ def test_stock_torchrun_ends_with_a_killed_worker(bundle):
             }
         )
     )
-    code, output = call(bundle, {**os.environ}, *TORCHRUN, "--config_file", BOTH.replace("]", ",'gloo.json']"))
+    code, output = call(bundle, {**os.environ}, *toy.TORCHRUN, "--config_file", BOTH.replace("]", ",'gloo.json']"))
     assert code and "SIGKILL" in output, output

@@ -21,6 +21,7 @@ from monai_ddp_ext.handlers.wiring import attached
 
 HERE = "tests.bundle.toy"
 SEEN = {}
+TORCHRUN = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, "-m", "monai.bundle", "run"]
 JOIN = [
     "$import torch.distributed as dist",
     "$dist.init_process_group(backend='nccl')",

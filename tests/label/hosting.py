@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import time
 from pathlib import Path
 
 import numpy as np
@@ -63,10 +62,3 @@ def write_frames(folder, size, box):
         colours = np.random.default_rng(number).integers(100, size=(size, size, 3)) + 150 * mask[..., None]
         Image.fromarray(colours.astype(np.uint8)).save(folder / "studies" / f"frame{number}.png")
         Image.fromarray(mask).save(folder / "labels" / f"frame{number}.png")
-
-
-def wait_for(condition, seconds=400):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.1)

@@ -20,7 +20,7 @@ from monai_ddp_ext.label import request as reading
 from monai_ddp_ext.label.apps import find_app
 from monai_ddp_ext.label.scaffold import write_wrapper
 from tests.bundle.tissue import copy_bundle
-from tests.label.hosting import wait_for
+from tests.waiting import wait_until
 
 
 @pytest.fixture
@@ -125,7 +125,7 @@ def serve(folder, app, env=os.environ, **conf):
 def trained(server, model, **request):
     client = MONAILabelClient(server.url)
     client.train_start(model, {"max_epochs": 1, "val_split": 0.3, **request})
-    wait_for(lambda: client.train_status()["status"] in ("DONE", "ERROR"), seconds=850)
+    wait_until(lambda: client.train_status()["status"] in ("DONE", "ERROR"), seconds=850)
     status = client.train_status()
     return status["status"], "\n".join(status["details"])
 

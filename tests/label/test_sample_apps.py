@@ -13,7 +13,8 @@ from monai_ddp_ext.demo.cases import cut_cases, read
 from monai_ddp_ext.demo.server import Server
 from monai_ddp_ext.label.apps import find_app
 from monai_ddp_ext.label.scaffold import write_wrapper
-from tests.label.hosting import wait_for, write_frames
+from tests.label.hosting import write_frames
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.extended
 
@@ -48,7 +49,7 @@ def submit(server, labels):
 def train(server, model, **request):
     client, started = MONAILabelClient(server.url), server.output().count("Training on 2 worker(s)")
     client.train_start(model, {"max_epochs": 1, "val_split": 0.3, "train_batch_size": 2, **request})
-    wait_for(lambda: client.train_status()["status"] in ("DONE", "ERROR"), seconds=850)
+    wait_until(lambda: client.train_status()["status"] in ("DONE", "ERROR"), seconds=850)
     status = client.train_status()
     assert status["status"] == "DONE", "\n".join(status["details"])
     assert server.output().count("Training on 2 worker(s)") == started + 1

@@ -8,7 +8,8 @@ import pytest
 import torch
 from monailabel.client import MONAILabelClient
 
-from tests.label.hosting import TinyServer, wait_for
+from tests.label.hosting import TinyServer
+from tests.waiting import wait_until
 
 REQUEST = {"max_epochs": 4, "val_split": 0.375}
 
@@ -56,12 +57,12 @@ def test_stop_leaves_no_process_and_the_next_training_continues(server, left_alo
     client = MONAILabelClient(server.url)
     fault = server.plan_fault("wait", rank=1, phase="train", epoch=3)
     client.train_start("two", {"name": "stopped", **REQUEST})
-    wait_for(lambda: not fault.exists())
+    wait_until(lambda: not fault.exists())
     assert client.train_status(check_if_running=True)
     workers = list(server.workers().values())
     assert len(workers) == 2
     assert client.train_stop()["status"] == "STOPPED"
-    wait_for(lambda: not server.workers() and all(is_gone(worker) for worker in workers))
+    wait_until(lambda: not server.workers() and all(is_gone(worker) for worker in workers))
 
     server.trained("two", name="stopped", **REQUEST)
     assert "Resuming after epoch 2 of 4" in server.output()

@@ -17,8 +17,9 @@ from monai_ddp_ext.errors import DDPExtError
 from monai_ddp_ext.label.apps import find_app
 from monai_ddp_ext.label.scaffold import write_wrapper
 from tests.conftest import OLDER, older_is_extended
-from tests.label.hosting import OBEYING_PERMISSIONS, TinyServer, wait_for
+from tests.label.hosting import OBEYING_PERMISSIONS, TinyServer
 from tests.label.tiny_app.main import KEYS, Net, load
+from tests.waiting import wait_until
 
 MODELS = {1: "one", 2: "two", 3: "three"}
 IN_CI = [("newest", 3, 1), ("older", 2, 5)]
@@ -68,7 +69,7 @@ def test_the_same_weights_give_the_same_dice(servers, stack, workers, count):
 def test_two_servers_on_one_machine_train_at_the_same_time(servers):
     with ThreadPoolExecutor() as pool:
         trainings = [pool.submit(each.trained, "two", name="both", seconds_a_step=2) for each in servers.values()]
-        wait_for(lambda: all(len(each.workers()) == 2 for each in servers.values()))
+        wait_until(lambda: all(len(each.workers()) == 2 for each in servers.values()))
     assert [training.result()["epoch"] for training in trainings] == [2, 2]
     assert [run.status for each in servers.values() for run in each.runs("two", "both")] == ["FINISHED"] * 2
 
@@ -93,7 +94,7 @@ def test_a_bare_timestamp_stops_the_stock_trainer(servers, stack, error):
     server = servers[stack]
     write_damaged_store(server.folder("v1.2") / "mlruns", "v1.2")
     assert server.train_sync("v1.2").status_code == 500
-    wait_for(lambda: error in server.output(), 30)  # The server logs it after it has replied.
+    wait_until(lambda: error in server.output(), 30)  # The server logs it after it has replied.
 
 
 @pytest.mark.parametrize("stack", ["older", pytest.param("newest", marks=pytest.mark.extended)])
@@ -129,7 +130,11 @@ def test_the_server_refuses_to_start_with_one_message(tmp_path, stack_env, conf,
 
 
 @older_is_extended
-@pytest.mark.parametrize("size", [32, pytest.param(128, marks=pytest.mark.extended)], ids=["shrunk", "unmodified"])
+@pytest.mark.parametrize(
+    "size",
+    [32, pytest.param(128, marks=[pytest.mark.extended, pytest.mark.timeout(3600)])],
+    ids=["shrunk", "unmodified"],
+)
 def test_the_radiology_app_trains_on_two_workers_and_serves(tmp_path, stack_env, size):
     """At its own input size, DeepEdit needs minutes a step on a CPU."""
     app = shutil.copytree(find_app("radiology"), tmp_path / "radiology", ignore=shutil.ignore_patterns("model"))

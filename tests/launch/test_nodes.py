@@ -4,8 +4,9 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.launch.commands import free_port, running, wait_until
+from tests.launch.commands import free_port, running
 from tests.launch.conftest import write_script
+from tests.waiting import wait_until
 
 WAIT = "time.sleep(1); open('started', 'w').close(); time.sleep(600)"  # By then the nodes know each other's workers.
 

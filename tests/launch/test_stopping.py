@@ -8,9 +8,10 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from tests.launch.commands import running, wait_until
+from tests.launch.commands import running
 from tests.launch.conftest import write_script
 from tests.launch.faults import left_behind
+from tests.waiting import wait_until
 
 FAMILY = """
     import subprocess

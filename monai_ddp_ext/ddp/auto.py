@@ -34,6 +34,10 @@ class Averager(Agreement):
         if self._reducer:
             _watched().add(self)
 
+    def before_forward(self) -> None:
+        if self._reducer:
+            self._reducer.make_room()
+
     def forwarded(self, output: Any, synchronised: bool) -> None:
         super().forwarded(output, synchronised)
         self._forwarded |= synchronised

@@ -21,7 +21,7 @@ def partition(parameters: Sequence[nn.Parameter], cap: int | None) -> list[list[
     """Split parameters into runs of one dtype and about `cap` bytes, from their order and size alone.
 
     Each run costs a collective, so there are few. The first layers' gradients come last, when no work is left to hide
-    their transfer, so their runs are shorter.
+    their transfer, so their run is shorter.
     """
     sizes = [parameter.numel() * parameter.element_size() for parameter in parameters]
     if cap is None:
@@ -32,7 +32,7 @@ def partition(parameters: Sequence[nn.Parameter], cap: int | None) -> list[list[
         dtype = gradient_dtype(parameter)
         group, room = filling.get(dtype, ([], 0))
         if room <= 0 or (len(groups) == 1 and size > room):
-            group, room = [], min(cap, MIB << 3 * len(groups))
+            group, room = [], cap if groups else min(cap, 4 * MIB)
             groups.append(group)
         group.append(index)
         filling[dtype] = group, room - size
@@ -42,7 +42,7 @@ def partition(parameters: Sequence[nn.Parameter], cap: int | None) -> list[list[
 class Bucket:
     """Where the gradients of some parameters lie in one flat tensor."""
 
-    def __init__(self, members: Sequence[int], parameters: Sequence[nn.Parameter]) -> None:
+    def __init__(self, members: Sequence[int], parameters: Sequence[nn.Parameter], leaves_last: bool) -> None:
         self.members = list(members)
         self.parameters = [parameters[index] for index in members]
         self.dtype = gradient_dtype(self.parameters[0])
@@ -55,6 +55,7 @@ class Bucket:
             self.length = end + -end % (_ALIGNMENT // self.dtype.itemsize)
             gaps += range(end, self.length)
         self._gaps = torch.tensor(gaps, dtype=torch.int64).to(self.parameters[0].device, non_blocking=True)
+        self.keeps_memory = self._gaps.is_cpu and not leaves_last
         self._kept: torch.Tensor | None = None
         self._users_when_idle = 0
 
@@ -62,12 +63,13 @@ class Bucket:
         """A flat tensor that nobody else refers to.
 
         A GPU's allocator is quick, so there none is held while activations are at their peak. On the CPU new memory
-        costs a fault for each page, so the last is used again once `zero_grad` has let go of it.
+        costs a fault for each page, so the same is used again once `zero_grad` has let go of it. The bucket that leaves
+        last needs none of its own, since the activations have just left theirs.
         """
         if self._kept is not None and _users(self._kept) == self._users_when_idle:
             return self._kept
         flat = torch.empty(self.length, dtype=self.dtype, device=self._gaps.device).index_fill_(0, self._gaps, 0)
-        if flat.device.type == "cpu":
+        if self.keeps_memory:
             self._kept, self._users_when_idle = flat, _users(flat)
         return flat
 
@@ -90,16 +92,12 @@ class Transfer:
         self._views = [flat.as_strided(*slot) for slot in bucket.slots]
         self._sent = [parameter.grad for parameter in bucket.parameters]
         self._versions = [None if gradient is None else gradient._version for gradient in self._sent]
-        views, gradients = [], []
+        share = 1 / link.size  # taken before the sum, which could overflow half precision
         for gradient, view in zip(self._sent, self._views, strict=True):
             if gradient is None:
                 view.zero_()
             else:
-                views.append(view)
-                gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
-        if views:
-            torch._foreach_copy_(views, gradients)  # one call, and on a GPU a few kernels, for all parameters
-        flat.mul_(1 / link.size)  # before the sum, which could overflow half precision
+                torch.mul(gradient.to_dense() if gradient.is_sparse else gradient, share, out=view)
         self._work = dist.all_reduce(flat, group=link.channels.data, async_op=True)
 
     def stale(self) -> bool:
@@ -112,8 +110,10 @@ class Transfer:
     def wait(self) -> None:
         self._work.wait()
 
-    def deliver(self) -> None:
+    def deliver(self) -> list[torch.Tensor]:
+        """Put the means in place. Return the gradients that they replaced, where `zero_grad` will free nothing."""
         self.wait()
+        replaced = []
         for parameter, mean in zip(self.bucket.parameters, self._views, strict=True):
             own = parameter.grad
             if own is None or own.is_sparse:
@@ -126,6 +126,8 @@ class Transfer:
                 own.copy_(mean)
             else:
                 parameter.grad = mean
+                replaced.append(own)
+        return replaced if self.bucket.keeps_memory else []
 
 
 def average_sparse(parameter: nn.Parameter, link: Link) -> None:

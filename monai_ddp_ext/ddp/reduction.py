@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import nn
 
 from monai_ddp_ext.ddp.buckets import Bucket, Transfer, average_sparse, partition
@@ -39,9 +40,18 @@ class Reducer:
         self._missing: list[int] = []
         self._sent: list[Transfer] = []
         self._steady: Step | None = None
+        self._replaced: list[torch.Tensor] = []
+
+    def make_room(self) -> None:
+        """Free the gradients that the means replaced, now that a pass can take their memory.
+
+        Freed any sooner, it goes to the system or to other work, and the pass pays a fault for each page.
+        """
+        self._replaced.clear()
 
     def start(self) -> None:
         """Begin a pass. Buckets sent by one that raised stay sent, as other ranks count on them, and prove stale."""
+        self.make_room()
         self._missing = [len(bucket.members) for bucket in self._plan]
 
     def arrived(self, index: int, count: int) -> bool:
@@ -76,7 +86,7 @@ class Reducer:
         if step is not self._steady:
             transfers = self._mend(step, transfers)
         while transfers:
-            transfers.pop(0).deliver()
+            self._replaced += transfers.pop(0).deliver()
         self._link.channels.mid_step = False
 
     def _mend(self, step: Step, sent: list[Transfer]) -> list[Transfer]:
@@ -106,7 +116,8 @@ class Reducer:
             if members != (group.bucket.members if group.bucket else []):
                 if group.bucket in self._plan:
                     group.patience = min(4 * group.patience, _MOST_PATIENCE)
-                group.bucket, group.streak = Bucket(members, self._parameters) if members else None, 0
+                group.bucket = Bucket(members, self._parameters, group is self._groups[-1]) if members else None
+                group.streak = 0
             group.streak += 1
 
     def _replan(self, step: Step) -> None:

@@ -122,6 +122,7 @@ class AutoDDP(DistributedDataParallel):
             if records and not self.require_backward_grad_sync:
                 self._watcher.check_accumulation()
             return super()._pre_forward(*inputs, **kwargs)
+        self._watcher.before_forward()
         if self.device_ids and (inputs or kwargs):
             moved, named = _to_kwargs(inputs, kwargs, self.device, self.use_side_stream_for_tensor_copies)
             return moved[0], named[0]

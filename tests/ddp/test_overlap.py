@@ -1,5 +1,7 @@
 """What is sent, and when."""
 
+import weakref
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -61,14 +63,28 @@ def test_a_steady_step_uses_the_same_memory_again(rank):
     for _ in range(4):
         model.zero_grad()
         decoys.append(torch.empty(WIDTH, WIDTH))  # would take a bucket's place if that were freed
-        model(torch.ones(1, WIDTH), [0]).sum().backward()
-        addresses.add(model.module.layers[0].weight.grad.data_ptr())
+        model(torch.ones(1, WIDTH), [5]).sum().backward()
+        addresses.add(model.module.layers[5].weight.grad.data_ptr())
     assert len(addresses) == 1
 
 
-def test_the_first_layers_get_the_smallest_buckets_and_dtypes_are_kept_apart():
-    parameters = [nn.Parameter(torch.empty(MIB // 16, device="meta")) for _ in range(40)]
+@ranks(2)
+def test_a_forward_pass_starts_with_no_old_gradient_and_without_the_first_layers_bucket(rank):
+    model, old = AutoDDP(Stack()), []
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(lambda each: old.append(weakref.ref(each.grad.untyped_storage())))
+    for _ in range(3):
+        model(torch.ones(1, WIDTH), range(6)).sum().backward()
+        old.append(weakref.ref(model.module.layers[0].weight.grad.untyped_storage()))
+        model.zero_grad()
+    with torch.no_grad():
+        model(torch.ones(1, WIDTH), range(6))
+    assert [storage() for storage in old] == [None] * 21
+
+
+def test_the_first_layers_get_the_smallest_bucket_and_dtypes_are_kept_apart():
+    parameters = [nn.Parameter(torch.empty(MIB // 4, device="meta")) for _ in range(40)]
     parameters.insert(6, nn.Parameter(torch.empty(1, dtype=torch.float16)))
-    groups = partition(parameters, cap=4 * MIB)
+    groups = partition(parameters, cap=16 * MIB)
     assert [len(group) for group in groups] == [4, 16, 1, 16, 4]
     assert groups[2] == [6] and sorted(index for group in groups for index in group) == list(range(41))

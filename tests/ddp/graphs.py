@@ -144,7 +144,8 @@ def train(seed, wrap, features=None, rewrap=False):
     """Train, asserting in each step that the gradients are one process's. Return the wrapper and all gradients."""
     network, reference = Graph(seed, features), Graph(seed, features)
     model, seen = wrap(network), []
-    optimizer = torch.optim.SGD(network.parameters(), lr=0.01)
+    stays_scaled = network.has("autocast") and network.has("dtypes")  # a GradScaler refuses half-precision weights
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.01 / 8 if stays_scaled else 0.01)
     scaler = torch.amp.GradScaler("cpu", init_scale=8, enabled=network.has("autocast"))
     for step in range(STEPS):
         if rewrap:
@@ -154,6 +155,9 @@ def train(seed, wrap, features=None, rewrap=False):
         optimizer.zero_grad(set_to_none=not network.has("keep_zeros"))
         had = {name for name, gradient in gradients(network).items() if gradient is not None}
         network.backward(model, step, dist.get_rank(), scaler.scale)
+        if network.has("idle") and network.output == "opaque":
+            # An idle rank's pass meets no parameter and no known output, so nothing tells of it before a step.
+            torch.optim.SGD(network.parameters(), lr=0).step()
         seen.append(gradients(network))
         for name, expected in mean_of_ranks(reference, step).items():
             actual, where = seen[-1][name], f"seed {seed}, step {step}, {name}, {sorted(network.features)}"
@@ -165,7 +169,7 @@ def train(seed, wrap, features=None, rewrap=False):
                 slack = 16 * torch.finfo(actual.dtype).eps * max(expected[1], 0.1)
                 assert (actual.to_dense().double() - expected[0]).abs().max() <= slack, where
                 assert actual.is_sparse == (name == "table.weight"), where
-        if network.has("autocast") and not network.has("dtypes"):  # a GradScaler refuses half-precision weights
+        if network.has("autocast") and not stays_scaled:
             scaler.step(optimizer)
             scaler.update()
         else:

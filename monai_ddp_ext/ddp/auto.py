@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 class Averager(Agreement):
     """Averages at the end of a synchronised backward pass or, failing one, just before the optimizer's step."""
 
-    def __init__(self, contents: Contents, record: Record, link: Link, cap: int | None) -> None:
+    def __init__(self, contents: Contents, record: Record, link: Link, cap: int) -> None:
         super().__init__(contents, record, link)
         self._reducer = Reducer(self.parameters, link, cap) if link.size > 1 else None
         self._ids = {id(parameter) for parameter in self.parameters}

@@ -17,19 +17,16 @@ def gradient_dtype(parameter: nn.Parameter) -> torch.dtype:
     return getattr(parameter, "grad_dtype", None) or parameter.dtype
 
 
-def partition(parameters: Sequence[nn.Parameter], cap: int | None) -> list[list[int]]:
+def partition(parameters: Sequence[nn.Parameter], cap: int) -> list[list[int]]:
     """Split parameters into runs of one dtype and about `cap` bytes, from their order and size alone.
 
     Each run costs a collective, so there are few. The first layers' gradients come last, when no work is left to hide
     their transfer, so their run is shorter.
     """
-    sizes = [parameter.numel() * parameter.element_size() for parameter in parameters]
-    if cap is None:
-        cap = min(max(sum(sizes) // 3, MIB), 25 * MIB)
     groups: list[list[int]] = []
     filling: dict[torch.dtype, tuple[list[int], int]] = {}
-    for index, (parameter, size) in enumerate(zip(parameters, sizes, strict=True)):
-        dtype = gradient_dtype(parameter)
+    for index, parameter in enumerate(parameters):
+        dtype, size = gradient_dtype(parameter), parameter.numel() * parameter.element_size()
         group, room = filling.get(dtype, ([], 0))
         if room <= 0 or (len(groups) == 1 and size > room):
             group, room = [], cap if groups else min(cap, 4 * MIB)

@@ -31,7 +31,7 @@ class _Group:
 
 
 class Reducer:
-    def __init__(self, parameters: Sequence[nn.Parameter], link: Link, cap: int | None) -> None:
+    def __init__(self, parameters: Sequence[nn.Parameter], link: Link, cap: int) -> None:
         self._parameters, self._link = parameters, link
         self._groups = [_Group(np.array(members)) for members in reversed(partition(parameters, cap))]
         self._plan: list[Bucket] = []

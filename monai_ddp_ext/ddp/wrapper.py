@@ -25,6 +25,7 @@ from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.options import parse_options
 
 _SIGNATURE = inspect.signature(DistributedDataParallel.__init__)
+_BUCKET_MEGABYTES = 25  # torch's default
 _NEED_TORCHS_REDUCER = ("delay_all_reduce_named_params", "param_to_hook_all_reduce", "mixed_precision")
 
 
@@ -73,7 +74,7 @@ class AutoDDP(DistributedDataParallel):
         if getattr(self, "_use_python_reducer", False):
             self._require_pinned('torch.compile\'s optimize_ddp="python_reducer"')
         megabytes = max(settings.get("bucket_cap_mb_list") or [0]) or settings.get("bucket_cap_mb")
-        self._bucket_cap = None if megabytes is None else int(megabytes * MIB)
+        self._bucket_cap = int((_BUCKET_MEGABYTES if megabytes is None else megabytes) * MIB)
         self._watch(Link(self.process_group, self.device, carries_data=not self._record.pinned))
         self._watcher.link.connect()
 

@@ -64,7 +64,8 @@ def drift(rank, device):
 
 def steady_steps(rank, device):
     """No host-device sync, the drift check's steps included, and buckets that leave before backward ends."""
-    model, x, sent, early = AutoDDP(Network(device)), batch(0, rank, device).requires_grad_(), [], []
+    model = AutoDDP(Network(device), bucket_cap_mb=8)
+    x, sent, early = batch(0, rank, device).requires_grad_(), [], []
     real = dist.all_reduce
     dist.all_reduce = lambda *args, **kwargs: sent.append(1) or real(*args, **kwargs)
     x.register_hook(lambda _: early.append(len(sent)))

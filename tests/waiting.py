@@ -1,7 +1,7 @@
 import time
 
 
-def wait_until(condition, seconds=400):
+def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"

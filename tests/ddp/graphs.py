@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 WIDTH, LAYERS, STEPS = 6, 6, 9
 TINY_BUCKETS = 300 / 2**20  # megabytes: a layer or two
+IDLE_RANK = {0: 0, 5: 1}  # by step
 FEATURES = (
     "dead", "changing", "by_rank", "reentrant", "non_reentrant", "repeated", "freezing", "dtypes", "autocast",
     "no_sync", "side_output", "object_output", "loss_only", "tied", "sparse", "keep_zeros", "two_backwards", "idle",
@@ -83,7 +84,7 @@ class Graph(nn.Module):
 
     def forward(self, x, step, rank):
         pack = OUTPUTS[self.output][0]
-        if self.has("idle") and (step, rank) in ((0, 0), (5, 1)):
+        if self.has("idle") and IDLE_RANK.get(step) == rank:
             return pack(x.sum(1, keepdim=True), None)
         draw = self.draw(*self.moment(step, rank))
         if self.table is not None and (not self.has("by_rank") or (step + rank) % 3):
@@ -155,7 +156,7 @@ def train(seed, wrap, features=None, rewrap=False):
         optimizer.zero_grad(set_to_none=not network.has("keep_zeros"))
         had = {name for name, gradient in gradients(network).items() if gradient is not None}
         network.backward(model, step, dist.get_rank(), scaler.scale)
-        if network.has("idle") and network.output == "opaque":
+        if network.has("idle") and network.output == "opaque" and step in IDLE_RANK:
             # An idle rank's pass meets no parameter and no known output, so nothing tells of it before a step.
             torch.optim.SGD(network.parameters(), lr=0).step()
         seen.append(gradients(network))

@@ -57,12 +57,12 @@ def test_stop_leaves_no_process_and_the_next_training_continues(server, left_alo
     client = MONAILabelClient(server.url)
     fault = server.plan_fault("wait", rank=1, phase="train", epoch=3)
     client.train_start("two", {"name": "stopped", **REQUEST})
-    wait_until(lambda: not fault.exists())
+    wait_until(lambda: not fault.exists(), seconds=400)
     assert client.train_status(check_if_running=True)
     workers = list(server.workers().values())
     assert len(workers) == 2
     assert client.train_stop()["status"] == "STOPPED"
-    wait_until(lambda: not server.workers() and all(is_gone(worker) for worker in workers))
+    wait_until(lambda: not server.workers() and all(is_gone(worker) for worker in workers), seconds=400)
 
     server.trained("two", name="stopped", **REQUEST)
     assert "Resuming after epoch 2 of 4" in server.output()

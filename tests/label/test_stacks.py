@@ -69,7 +69,7 @@ def test_the_same_weights_give_the_same_dice(servers, stack, workers, count):
 def test_two_servers_on_one_machine_train_at_the_same_time(servers):
     with ThreadPoolExecutor() as pool:
         trainings = [pool.submit(each.trained, "two", name="both", seconds_a_step=2) for each in servers.values()]
-        wait_until(lambda: all(len(each.workers()) == 2 for each in servers.values()))
+        wait_until(lambda: all(len(each.workers()) == 2 for each in servers.values()), seconds=400)
     assert [training.result()["epoch"] for training in trainings] == [2, 2]
     assert [run.status for each in servers.values() for run in each.runs("two", "both")] == ["FINISHED"] * 2
 

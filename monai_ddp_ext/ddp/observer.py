@@ -13,7 +13,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from monai_ddp_ext.ddp.backward import BackwardListener, current_task, remove_hooks
-from monai_ddp_ext.ddp.graph import Sight, leaves_behind, outputs_in
+from monai_ddp_ext.ddp.graph import Sight, leaves_behind, outputs_in, tensors_in
 from monai_ddp_ext.ddp.observation import Fact, Trait, write_note
 
 # Walking the graph is slow, and only explains. A graph that never repeats itself is walked this many times.
@@ -43,6 +43,7 @@ class Observer(BackwardListener):
         self.accumulating = False  # the last forward pass ran under no_sync
         self._awaiting = False  # a forward pass outside no_sync has had no synchronised backward pass yet
         self.blind = False  # no tensor was found in the last output, so any pass may have gone through it
+        self.inputs: Any = None  # of the forward pass that is running
         self._forwards = 0
         self._unaveraged = np.zeros(len(self.names), bool)
         self._behind_outputs = self._behind_wrapped_outputs = np.zeros(len(self.names), bool)
@@ -61,6 +62,7 @@ class Observer(BackwardListener):
     def forwarded(self, output: Any, synchronised: bool) -> None:
         """Note a forward pass that recorded a graph."""
         self.forget_failed_pass()
+        inputs, self.inputs = self.inputs, None
         self._forwards += 1
         self._awaiting |= synchronised
         self.accumulating = not synchronised
@@ -71,11 +73,14 @@ class Observer(BackwardListener):
         with torch._C.DisableTorchFunctionSubclass():
             outputs = outputs_in(output)
             self.blind = not outputs
+            if self.blind and not isinstance(output, torch.Tensor):
+                # A pass through a hidden output that meets no parameter still arrives at an input.
+                outputs = [(tensor, Sight.UNSEEN) for tensor in tensors_in(inputs)]
             for tensor, sight in outputs:
                 hook = tensor.register_hook(weakly(self._on_output, self._forwards, sight, synchronised))
                 if tensor.is_leaf:
                     self._leaf_hooks.append(hook)
-            if self.first_counts is None and len(outputs) > 1:
+            if self.first_counts is None and len(outputs) > 1 and not self.blind:
                 self._behind_outputs = self.behind(get_gradient_edge(tensor).node for tensor, _ in outputs)
                 self._behind_wrapped_outputs = self.behind(
                     get_gradient_edge(tensor).node for tensor, sight in outputs if sight == Sight.SEARCHED

@@ -119,6 +119,7 @@ class AutoDDP(DistributedDataParallel):
             self._watcher.detach()
             self._watch(self._watcher.link)
             self._watcher.traits |= Trait.SUSPECT
+        self._watcher.inputs = (inputs, kwargs) if records else None
         if isinstance(self._watcher, Guard):
             if records and not self.require_backward_grad_sync:
                 self._watcher.check_accumulation()

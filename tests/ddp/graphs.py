@@ -156,9 +156,6 @@ def train(seed, wrap, features=None, rewrap=False):
         optimizer.zero_grad(set_to_none=not network.has("keep_zeros"))
         had = {name for name, gradient in gradients(network).items() if gradient is not None}
         network.backward(model, step, dist.get_rank(), scaler.scale)
-        if network.has("idle") and network.output == "opaque" and step in IDLE_RANK:
-            # An idle rank's pass meets no parameter and no known output, so nothing tells of it before a step.
-            torch.optim.SGD(network.parameters(), lr=0).step()
         seen.append(gradients(network))
         for name, expected in mean_of_ranks(reference, step).items():
             actual, where = seen[-1][name], f"seed {seed}, step {step}, {name}, {sorted(network.features)}"

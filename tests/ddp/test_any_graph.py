@@ -47,6 +47,13 @@ def test_each_trouble_alone(rank):
         train(seed, auto, [feature])
 
 
+@pytest.mark.parametrize("also", [[], ["no_sync"], ["two_backwards"], ["reentrant"]], ids=str)
+@ranks(2)
+def test_a_rank_that_uses_no_parameter_whatever_holds_the_output(rank, also):
+    outputs = {train(seed, auto, ["idle", "object_output", *also])[0].module.output for seed in range(6)}
+    assert outputs == {"dataclass", "attributes", "opaque"}
+
+
 @ranks(3)
 def test_a_new_wrapper_in_every_step_gives_the_same_bits(rank):
     for seed in range(12):

@@ -47,8 +47,8 @@ def main() -> None:
             mode: max(on_workers(peak, name, STOCK[mode])) for mode in on_workers(right_stock_modes, build, size)[0]
         }
         ours = max(on_workers(peak, name, AutoDDP))
-        cells = [f"{stock[mode]:.0f} MiB" if mode in stock else "fails" for mode in STOCK]
-        print(f"| {name} |", " | ".join(cells), f"| {ours:.0f} MiB | {ours / min(stock.values()):.2f} |", flush=True)
+        cells = [f"{stock[mode]:.1f} MiB" if mode in stock else "fails" for mode in STOCK]
+        print(f"| {name} |", " | ".join(cells), f"| {ours:.1f} MiB | {ours / min(stock.values()):.2f} |", flush=True)
 
 
 if __name__ == "__main__":

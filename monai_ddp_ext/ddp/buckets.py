@@ -1,6 +1,8 @@
 """Averaging gradients over the ranks: dense ones in flat buckets, sparse ones singly."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -20,13 +22,17 @@ def gradient_dtype(parameter: nn.Parameter) -> torch.dtype:
 def partition(parameters: Sequence[nn.Parameter], cap: int) -> list[list[int]]:
     """Split parameters into runs of one dtype and about `cap` bytes, from their order and size alone.
 
-    Each run costs a collective, so there are few. The first layers' gradients come last, when no work is left to hide
-    their transfer, so their run is shorter.
+    Each run costs a collective, so there are few. Those at the ends are shorter. The last layers' gradients come first,
+    and should not wait with the link idle. The first layers' come last, when no work is left to hide their transfer.
     """
+    sizes = [parameter.numel() * parameter.element_size() for parameter in parameters]
+    last_layers = len(sizes) - 1 - bisect_left(list(accumulate(reversed(sizes))), min(cap, MIB))
     groups: list[list[int]] = []
     filling: dict[torch.dtype, tuple[list[int], int]] = {}
     for index, parameter in enumerate(parameters):
-        dtype, size = gradient_dtype(parameter), parameter.numel() * parameter.element_size()
+        if index == last_layers:
+            filling.clear()
+        dtype, size = gradient_dtype(parameter), sizes[index]
         group, room = filling.get(dtype, ([], 0))
         if room <= 0 or (len(groups) == 1 and size > room):
             group, room = [], cap if groups else min(cap, 4 * MIB)

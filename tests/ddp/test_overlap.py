@@ -82,9 +82,13 @@ def test_a_forward_pass_starts_with_no_old_gradient_and_without_the_first_layers
     assert [storage() for storage in old] == [None] * 21
 
 
-def test_the_first_layers_get_the_smallest_bucket_and_dtypes_are_kept_apart():
+def test_a_network_under_a_mebibyte_is_one_bucket():
+    assert partition([nn.Parameter(torch.empty(100)) for _ in range(3)], cap=25 * MIB) == [[0, 1, 2]]
+
+
+def test_the_first_and_last_layers_get_small_buckets_and_dtypes_are_kept_apart():
     parameters = [nn.Parameter(torch.empty(MIB // 4, device="meta")) for _ in range(40)]
     parameters.insert(6, nn.Parameter(torch.empty(1, dtype=torch.float16)))
     groups = partition(parameters, cap=16 * MIB)
-    assert [len(group) for group in groups] == [4, 16, 1, 16, 4]
+    assert [len(group) for group in groups] == [4, 16, 1, 16, 3, 1]
     assert groups[2] == [6] and sorted(index for group in groups for index in group) == list(range(41))

@@ -5,6 +5,7 @@ builds the network to its highest point in five steps of AdamW. It needs Linux a
 """
 
 import ctypes
+import gc
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -34,6 +35,7 @@ def peak(name: str, wrap: Callable[..., Any]) -> float:
     # Freed tensors go back to the system at once, so resident memory follows what is in use.
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 4096)
     train(build(), 1)  # loads the kernels
+    gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
     train(wrap(build()), 5)

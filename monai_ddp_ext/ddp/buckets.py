@@ -45,7 +45,7 @@ def partition(parameters: Sequence[nn.Parameter], cap: int) -> list[list[int]]:
 class Bucket:
     """Where the gradients of some parameters lie in one flat tensor."""
 
-    def __init__(self, members: Sequence[int], parameters: Sequence[nn.Parameter], leaves_last: bool) -> None:
+    def __init__(self, members: Sequence[int], parameters: Sequence[nn.Parameter], at_an_end: bool) -> None:
         self.members = list(members)
         self.parameters = [parameters[index] for index in members]
         self.dtype = gradient_dtype(self.parameters[0])
@@ -58,7 +58,7 @@ class Bucket:
             self.length = end + -end % (_ALIGNMENT // self.dtype.itemsize)
             gaps += range(end, self.length)
         self._gaps = torch.tensor(gaps, dtype=torch.int64).to(self.parameters[0].device, non_blocking=True)
-        self.keeps_memory = self._gaps.is_cpu and not leaves_last
+        self.keeps_memory = self._gaps.is_cpu and not at_an_end
         self._kept: torch.Tensor | None = None
         self._users_when_idle = 0
 
@@ -66,8 +66,8 @@ class Bucket:
         """A flat tensor that nobody else refers to.
 
         A GPU's allocator is quick, so there none is held while activations are at their peak. On the CPU new memory
-        costs a fault for each page, so the same is used again once `zero_grad` has let go of it. The bucket that leaves
-        last needs none of its own, since the activations have just left theirs.
+        costs a fault for each page, so the same is used again once `zero_grad` has let go of it. The buckets at the
+        network's two ends are small enough to do without, which keeps the peak below torch's.
         """
         if self._kept is not None and _users(self._kept) == self._users_when_idle:
             return self._kept

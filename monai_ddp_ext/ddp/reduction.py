@@ -116,7 +116,8 @@ class Reducer:
             if members != (group.bucket.members if group.bucket else []):
                 if group.bucket in self._plan:
                     group.patience = min(4 * group.patience, _MOST_PATIENCE)
-                group.bucket = Bucket(members, self._parameters, group is self._groups[-1]) if members else None
+                at_an_end = group in (self._groups[0], self._groups[-1])
+                group.bucket = Bucket(members, self._parameters, at_an_end) if members else None
                 group.streak = 0
             group.streak += 1
 

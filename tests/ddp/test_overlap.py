@@ -63,23 +63,23 @@ def test_a_steady_step_uses_the_same_memory_again(rank):
     for _ in range(4):
         model.zero_grad()
         decoys.append(torch.empty(WIDTH, WIDTH))  # would take a bucket's place if that were freed
-        model(torch.ones(1, WIDTH), [5]).sum().backward()
-        addresses.add(model.module.layers[5].weight.grad.data_ptr())
+        model(torch.ones(1, WIDTH), [4]).sum().backward()
+        addresses.add(model.module.layers[4].weight.grad.data_ptr())
     assert len(addresses) == 1
 
 
 @ranks(2)
-def test_a_forward_pass_starts_with_no_old_gradient_and_without_the_first_layers_bucket(rank):
+def test_a_forward_pass_starts_with_no_old_gradient_and_without_the_small_buckets(rank):
     model, old = AutoDDP(Stack()), []
     for weight in model.parameters():
         weight.register_post_accumulate_grad_hook(lambda each: old.append(weakref.ref(each.grad.untyped_storage())))
     for _ in range(3):
         model(torch.ones(1, WIDTH), range(6)).sum().backward()
-        old.append(weakref.ref(model.module.layers[0].weight.grad.untyped_storage()))
+        old += [weakref.ref(model.module.layers[end].weight.grad.untyped_storage()) for end in (0, -1)]
         model.zero_grad()
     with torch.no_grad():
         model(torch.ones(1, WIDTH), range(6))
-    assert [storage() for storage in old] == [None] * 21
+    assert [storage() for storage in old] == [None] * 24
 
 
 def test_a_network_under_a_mebibyte_is_one_bucket():

@@ -19,8 +19,9 @@ FAMILY = """
         open(f"goodbye_{rank}", "w").close()
         sys.exit()
     signal.signal(signal.SIGTERM, say_goodbye if rank == 0 else signal.SIG_IGN)
-    subprocess.Popen(["sh", "-c", "trap '' TERM INT; sleep 600"], start_new_session=sys.argv[1] == "daemons")
-    open(f"started_{attempt()}_{rank}", "w").close()
+    # The shell reports, so that its own child exists before a test lists the processes.
+    shell = f"trap '' TERM INT; sleep 600 & : > started_{attempt()}_{rank}; wait"
+    subprocess.Popen(["sh", "-c", shell], start_new_session=sys.argv[1] == "daemons")
     time.sleep(600)
 """
 

@@ -38,6 +38,7 @@ class Reducer:
         self._position = [-1] * len(parameters)
         self._expected = [1] * len(parameters)
         self._missing: list[int] = []
+        self._uncounted = -1  # the position of a gradient that has arrived, and is still counted as missing
         self._sent: list[Transfer] = []
         self._steady: Step | None = None
         self._replaced: list[torch.Tensor] = []
@@ -52,20 +53,24 @@ class Reducer:
     def start(self) -> None:
         """Begin a pass. Buckets sent by one that raised stay sent, as other ranks count on them, and prove stale."""
         self.make_room()
-        self._missing = [len(bucket.members) for bucket in self._plan]
+        self._missing, self._uncounted = [len(bucket.members) for bucket in self._plan], -1
 
     def arrived(self, index: int, count: int) -> bool:
         """Note a parameter's `count`th gradient in this pass. Return whether the next bucket is complete."""
-        if count < self._expected[index]:
+        if count != self._expected[index]:
+            self._expected[index] = max(count, self._expected[index])
             return False
-        if count > self._expected[index]:
-            self._expected[index] = count
-            return False
-        position = self._position[index]
-        if position < 0:
-            return False
-        self._missing[position] -= 1
-        return position == len(self._sent) and not self._missing[position]
+        self._count_in()
+        self._uncounted = self._position[index]
+        # Another hook may yet edit the gradient through .data, which `stale` cannot see. By the next arrival it has.
+        if len(self._parameters[index]._post_accumulate_grad_hooks) == 1:
+            self._count_in()
+        return len(self._sent) < len(self._plan) and not self._missing[len(self._sent)]
+
+    def _count_in(self) -> None:
+        if self._uncounted >= 0:
+            self._missing[self._uncounted] -= 1
+        self._uncounted = -1
 
     def send(self, *, everything: bool = False) -> None:
         for position in range(len(self._sent), len(self._plan)):

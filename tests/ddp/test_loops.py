@@ -311,3 +311,21 @@ def test_a_copy_trains_and_one_rank_alone_may_make_one(rank, mode, duplicate, ca
             each(batch(step, rank)).square().mean().backward()
         torch.testing.assert_close(gradients(twin), gradients(model), rtol=0, atol=0)
     assert caplog.text.count("AutoDDP:") == (rank == 0)
+
+
+@pytest.mark.parametrize("edit", ["in place", "through .data", "by replacing it"])
+@ranks(2)
+def test_a_hook_that_edits_a_gradient_acts_before_the_mean_is_taken(rank, edit):
+    def clip(parameter):
+        if edit == "by replacing it":
+            parameter.grad = parameter.grad.clamp(-0.01, 0.01)
+        else:
+            (parameter.grad if edit == "in place" else parameter.grad.data).clamp_(-0.01, 0.01)
+
+    def passes(models, step, rank):
+        hooks = [parameter.register_post_accumulate_grad_hook(clip) for parameter in models[0].parameters()]
+        models[0](batch(step, rank)).square().mean().backward()
+        for hook in hooks:
+            hook.remove()
+
+    assert_like_one_process([layers()], passes)

@@ -114,7 +114,7 @@ def on_workers(function: Callable[..., Any], *arguments: Any) -> list[Any]:
         for worker in workers:
             worker.start()
         try:
-            found = [results.get(timeout=3600) for _ in workers]
+            found = [results.get(timeout=3 * 3600) for _ in workers]
         finally:
             for worker in workers:
                 worker.join(10)

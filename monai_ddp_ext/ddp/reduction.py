@@ -20,6 +20,17 @@ from monai_ddp_ext.ddp.channels import Link
 from monai_ddp_ext.ddp.observation import Fact, Step
 
 _MOST_PATIENCE = 64
+_ONE = torch.ones(1, device="cpu")
+
+
+def _ease_heap() -> None:
+    """Allocate and free a few tiny tensors, as torch's reducer happens to do for each gradient.
+
+    glibc caches the slivers that it cuts off an aligned block. They keep the freed block from merging, and alone it is
+    too short for the same request. So each convolution's buffer extends the heap, at a fault for each page. Once tiny
+    blocks fill that cache, the slivers merge.
+    """
+    _ONE.mul(0.5)
 
 
 @dataclass(eq=False)
@@ -33,6 +44,7 @@ class _Group:
 class Reducer:
     def __init__(self, parameters: Sequence[nn.Parameter], link: Link, cap: int) -> None:
         self._parameters, self._link = parameters, link
+        self._on_cpu = all(parameter.is_cpu for parameter in parameters)
         self._groups = [_Group(np.array(members)) for members in reversed(partition(parameters, cap))]
         self._plan: list[Bucket] = []
         self._position = [-1] * len(parameters)
@@ -57,6 +69,8 @@ class Reducer:
 
     def arrived(self, index: int, count: int) -> bool:
         """Note a parameter's `count`th gradient in this pass. Return whether the next bucket is complete."""
+        if self._on_cpu:
+            _ease_heap()
         if count != self._expected[index]:
             self._expected[index] = max(count, self._expected[index])
             return False

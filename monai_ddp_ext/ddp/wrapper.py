@@ -26,6 +26,8 @@ from monai_ddp_ext.options import parse_options
 
 _SIGNATURE = inspect.signature(DistributedDataParallel.__init__)
 _BUCKET_MEGABYTES = 25  # torch's default
+# gloo moves a byte as fast in these. A larger one can hold most of a network, and then leaves only as backward ends.
+_CPU_BUCKET_MEGABYTES = 8
 _NEED_TORCHS_REDUCER = ("delay_all_reduce_named_params", "param_to_hook_all_reduce", "mixed_precision")
 
 
@@ -74,7 +76,9 @@ class AutoDDP(DistributedDataParallel):
         if getattr(self, "_use_python_reducer", False):
             self._require_pinned('torch.compile\'s optimize_ddp="python_reducer"')
         megabytes = max(settings.get("bucket_cap_mb_list") or [0]) or settings.get("bucket_cap_mb")
-        self._bucket_cap = int((_BUCKET_MEGABYTES if megabytes is None else megabytes) * MIB)
+        if megabytes is None:
+            megabytes = _CPU_BUCKET_MEGABYTES if self.device.type == "cpu" else _BUCKET_MEGABYTES
+        self._bucket_cap = int(megabytes * MIB)
         self._watch(Link(self.process_group, self.device, carries_data=not self._record.pinned))
         self._watcher.link.connect()
 

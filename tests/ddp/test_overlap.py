@@ -14,9 +14,9 @@ WIDTH = 512  # a layer is one mebibyte
 
 
 class Stack(nn.Module):
-    def __init__(self):
+    def __init__(self, depth=6):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(6))
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(depth))
 
     def forward(self, x, order):
         for index in order:
@@ -55,6 +55,19 @@ def test_the_steady_part_of_a_varying_graph_still_overlaps(rank):
 def test_a_graph_that_settles_again_overlaps_again(rank):
     steps = traffic([[0, 1]] * 2 + [[0]] + [[0, 1]] * 6)
     assert steps[-1] == (2, 2)
+
+
+@ranks(2)
+def test_by_default_half_of_a_small_network_has_left_when_backward_reaches_its_first_layers(rank):
+    models = AutoDDP(Stack(24), bucket_cap_mb=25), AutoDDP(Stack(24))
+    sent, early, real = [], [], dist.all_reduce
+    dist.all_reduce = lambda tensor, **kwargs: sent.append(tensor.numel() / WIDTH**2) or real(tensor, **kwargs)
+    for model in models:
+        model.module.layers[4].weight.register_hook(lambda _: early.append(sum(sent)))
+        for _ in range(2):
+            sent.clear()
+            model(torch.ones(1, WIDTH), range(24)).sum().backward()
+    assert early == [0, 1, 0, 12]
 
 
 @ranks(2)

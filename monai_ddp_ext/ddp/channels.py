@@ -4,8 +4,11 @@ Collectives pair up by their order within a group. Ranks whose graphs differ sta
 buckets cannot share a group with SyncBatchNorm, a distributed loss or another network.
 """
 
+import os
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -72,8 +75,24 @@ class Link:
             "timeout": self.parent._get_backend(self._device).options._timeout,
             "use_local_synchronization": len(ranks) < dist.get_world_size(),
         }
-        control: Any = dist.new_group(ranks, backend="gloo", **settings)
+        with _batch_threads() if self._device.type == "cpu" else nullcontext():
+            control: Any = dist.new_group(ranks, backend="gloo", **settings)
         # With no back end named, a group gets the job's own.
         data: Any = dist.new_group(ranks, **settings) if self._own_data else control
         made.append(Channels(data, control, weakref.ref(self)))
         return made[-1]
+
+
+@contextmanager
+def _batch_threads() -> Iterator[None]:
+    """Threads started here get their usual share of the CPU, but on waking do not preempt one that is running.
+
+    gloo's wake for each piece of a bucket, and would keep interrupting the backward pass and each other. A policy
+    that the user chose is left alone, and so is a sandbox that refuses the change.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

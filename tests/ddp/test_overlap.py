@@ -1,7 +1,9 @@
 """What is sent, and when."""
 
+import os
 import weakref
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -68,6 +70,21 @@ def test_by_default_half_of_a_small_network_has_left_when_backward_reaches_its_f
             sent.clear()
             model(torch.ones(1, WIDTH), range(24)).sum().backward()
     assert early == [0, 1, 0, 12]
+
+
+@pytest.mark.parametrize(("own", "gloos"), [(os.SCHED_OTHER, os.SCHED_BATCH), (os.SCHED_IDLE, os.SCHED_IDLE)])
+@ranks(2)
+def test_only_the_threads_that_carry_buckets_give_way_to_backward(rank, own, gloos):
+    def policies():
+        return {thread: os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")}
+
+    network = Stack()
+    os.sched_setscheduler(0, own, os.sched_param(0))
+    before = policies()
+    AutoDDP(network)
+    after = policies()
+    assert {after[thread] for thread in after.keys() - before.keys()} == {gloos}
+    assert before.items() <= after.items()
 
 
 @ranks(2)

@@ -97,7 +97,7 @@ def over_a_link(megabits: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="+", choices=list(HEADLINE), default=list(HEADLINE))
-    parser.add_argument("--rounds", type=int, default=300, help="timed steps for each wrapper")
+    parser.add_argument("--rounds", type=int, default=200, help="timed steps for each wrapper")
     parser.add_argument("--link", type=int, metavar="MBIT", help="the link's rate, in megabits a second")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()

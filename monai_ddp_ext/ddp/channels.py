@@ -77,6 +77,8 @@ class Link:
         }
         with _batch_threads() if self._device.type == "cpu" else nullcontext():
             control: Any = dist.new_group(ranks, backend="gloo", **settings)
+        # Rank 0 may host the store, so it must not go on, fail and exit while another rank is still connecting.
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=control)
         # With no back end named, a group gets the job's own.
         data: Any = dist.new_group(ranks, **settings) if self._own_data else control
         made.append(Channels(data, control, weakref.ref(self)))

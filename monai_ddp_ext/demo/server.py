@@ -67,12 +67,21 @@ class Server:
         """Train as 3D Slicer does, calling `watch` meanwhile. Returns the last reply of `GET /train`."""
         self.call("POST", f"/train/{model}", json=request).raise_for_status()
         while True:
-            status: dict[str, Any] = self.call("GET", "/train/").json()
+            status = self._status()
             if status["status"] not in ("SUBMITTED", "RUNNING"):
                 return status
             if watch:
                 watch()
             time.sleep(0.2)
+
+    def _status(self) -> dict[str, Any]:
+        """The reply of `GET /train`, which now and then fails while the training writes to its log."""
+        for _ in range(10):
+            reply = self.call("GET", "/train/")
+            if reply.ok:
+                return dict(reply.json())
+            time.sleep(0.2)
+        raise DDPExtError(f"Asking how the training goes failed with status {reply.status_code}. See {self.log}.")
 
     def infer(self, model: str, image: str, label: Path) -> None:
         reply = self.call("POST", f"/infer/{model}", params={"image": image, "output": "image"})

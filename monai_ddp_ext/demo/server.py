@@ -75,7 +75,7 @@ class Server:
             time.sleep(0.2)
 
     def _status(self) -> dict[str, Any]:
-        """The reply of `GET /train`, which now and then fails while the training writes to its log."""
+        """The reply of `GET /train`, asked for again if it fails: one failed poll need not mean a failed training."""
         for _ in range(10):
             reply = self.call("GET", "/train/")
             if reply.ok:

@@ -26,11 +26,16 @@ class Stack(nn.Module):
         return x
 
 
+def record_sending():
+    """A list that gets the layers' worth of each later reduction."""
+    sent, real = [], dist.all_reduce
+    dist.all_reduce = lambda tensor, **kwargs: sent.append(tensor.numel() / WIDTH**2) or real(tensor, **kwargs)
+    return sent
+
+
 def traffic(orders):
     """For each step: the layers' worth of gradients sent before the input's gradient was ready, and in all."""
-    model, sent, steps = AutoDDP(Stack(), bucket_cap_mb=1), [], []
-    real = dist.all_reduce
-    dist.all_reduce = lambda tensor, **kwargs: sent.append(tensor.numel() / WIDTH**2) or real(tensor, **kwargs)
+    model, sent, steps = AutoDDP(Stack(), bucket_cap_mb=1), record_sending(), []
     for order in orders:
         sent.clear()
         model.zero_grad()
@@ -62,8 +67,7 @@ def test_a_graph_that_settles_again_overlaps_again(rank):
 @ranks(2)
 def test_by_default_half_of_a_small_network_has_left_when_backward_reaches_its_first_layers(rank):
     models = AutoDDP(Stack(24), bucket_cap_mb=25), AutoDDP(Stack(24))
-    sent, early, real = [], [], dist.all_reduce
-    dist.all_reduce = lambda tensor, **kwargs: sent.append(tensor.numel() / WIDTH**2) or real(tensor, **kwargs)
+    sent, early = record_sending(), []
     for model in models:
         model.module.layers[4].weight.register_hook(lambda _: early.append(sum(sent)))
         for _ in range(2):

@@ -59,6 +59,9 @@ class Bucket:
             gaps += range(end, self.length)
         self._gaps = torch.tensor(gaps, dtype=torch.int64).to(self.parameters[0].device, non_blocking=True)
         self.keeps_memory = self._gaps.is_cpu and not at_an_end
+        # A large block that outlived the step would move about in glibc's heap, and often hold up its top. Freeing it
+        # then trims the heap, and the next pass faults all its convolution buffers in again.
+        self.copies_back = self._gaps.is_cpu and at_an_end
         self._kept: torch.Tensor | None = None
         self._users_when_idle = 0
 
@@ -86,7 +89,7 @@ def _users(tensor: torch.Tensor) -> int:
 class Transfer:
     """One bucket on its way. It carries copies, so each rank's own gradients stay whole until `deliver`.
 
-    Its memory then becomes the gradients, which saves copying them back.
+    As a rule its memory then becomes the gradients, which saves copying them back.
     """
 
     def __init__(self, bucket: Bucket, link: Link) -> None:
@@ -125,7 +128,7 @@ class Transfer:
                 with torch.enable_grad():
                     parameter.grad = kept = own.clone()
                 kept.data.copy_(mean)
-            elif own._is_view():  # outlived a step, or is part of someone's flat buffer: keep its address
+            elif self.bucket.copies_back or own._is_view():  # a view may be of someone's flat buffer: keep its address
                 own.copy_(mean)
             else:
                 parameter.grad = mean

@@ -116,6 +116,23 @@ def test_a_forward_pass_starts_with_no_old_gradient_and_without_the_small_bucket
     assert [storage() for storage in old] == [None] * 24
 
 
+@ranks(2)
+def test_the_small_buckets_leave_the_means_in_the_gradients_that_backward_made(rank):
+    network, made = Stack(), {}
+    ends = [network.layers[end].weight for end in (0, -1)]
+    for weight in ends:
+        weight.register_post_accumulate_grad_hook(lambda each: made.update({each: (each.grad, each.grad.clone())}))
+    model = AutoDDP(network)
+    for _ in range(3):
+        model.zero_grad()
+        model(torch.full((1, WIDTH), rank + 1.0), range(6)).sum().backward()
+        for weight in ends:
+            gradient, own = made[weight]
+            dist.all_reduce(own)
+            assert weight.grad is gradient
+            torch.testing.assert_close(gradient, own / 2)
+
+
 def test_a_network_under_a_mebibyte_is_one_bucket():
     assert partition([nn.Parameter(torch.empty(100)) for _ in range(3)], cap=25 * MIB) == [[0, 1, 2]]
 

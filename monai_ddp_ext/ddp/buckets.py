@@ -13,6 +13,8 @@ from monai_ddp_ext.ddp.channels import Link
 
 MIB = 1 << 20
 _ALIGNMENT = 64  # bytes; kernels take their vectorised path on aligned tensors only
+# This bucket is made only as backward ends, which leaves room at the peak for gloo's scratch space.
+_FIRST_LAYERS = 5 * MIB
 
 
 def gradient_dtype(parameter: nn.Parameter) -> torch.dtype:
@@ -35,7 +37,7 @@ def partition(parameters: Sequence[nn.Parameter], cap: int) -> list[list[int]]:
         dtype, size = gradient_dtype(parameter), sizes[index]
         group, room = filling.get(dtype, ([], 0))
         if room <= 0 or (len(groups) == 1 and size > room):
-            group, room = [], cap if groups else min(cap, 4 * MIB)
+            group, room = [], cap if groups else min(cap, _FIRST_LAYERS)
             groups.append(group)
         group.append(index)
         filling[dtype] = group, room - size

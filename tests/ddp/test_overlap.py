@@ -65,15 +65,15 @@ def test_a_graph_that_settles_again_overlaps_again(rank):
 
 
 @ranks(2)
-def test_by_default_half_of_a_small_network_has_left_when_backward_reaches_its_first_layers(rank):
+def test_by_default_much_of_a_small_network_has_left_when_backward_reaches_its_first_layers(rank):
     models = AutoDDP(Stack(24), bucket_cap_mb=25), AutoDDP(Stack(24))
     sent, early = record_sending(), []
     for model in models:
-        model.module.layers[4].weight.register_hook(lambda _: early.append(sum(sent)))
+        model.module.layers[5].weight.register_hook(lambda _: early.append(sum(sent)))
         for _ in range(2):
             sent.clear()
             model(torch.ones(1, WIDTH), range(24)).sum().backward()
-    assert early == [0, 1, 0, 12]
+    assert early == [0, 1, 0, 11]
 
 
 @pytest.mark.parametrize(("own", "gloos"), [(os.SCHED_OTHER, os.SCHED_BATCH), (os.SCHED_IDLE, os.SCHED_IDLE)])
@@ -93,27 +93,27 @@ def test_only_the_threads_that_carry_buckets_give_way_to_backward(rank, own, glo
 
 @ranks(2)
 def test_a_steady_step_uses_the_same_memory_again(rank):
-    model, addresses, decoys = AutoDDP(Stack()), set(), []
+    model, addresses, decoys = AutoDDP(Stack(7)), set(), []
     for _ in range(4):
         model.zero_grad()
         decoys.append(torch.empty(WIDTH, WIDTH))  # would take a bucket's place if that were freed
-        model(torch.ones(1, WIDTH), [4]).sum().backward()
-        addresses.add(model.module.layers[4].weight.grad.data_ptr())
+        model(torch.ones(1, WIDTH), [5]).sum().backward()
+        addresses.add(model.module.layers[5].weight.grad.data_ptr())
     assert len(addresses) == 1
 
 
 @ranks(2)
 def test_a_forward_pass_starts_with_no_old_gradient_and_without_the_small_buckets(rank):
-    model, old = AutoDDP(Stack()), []
+    model, old = AutoDDP(Stack(7)), []
     for weight in model.parameters():
         weight.register_post_accumulate_grad_hook(lambda each: old.append(weakref.ref(each.grad.untyped_storage())))
     for _ in range(3):
-        model(torch.ones(1, WIDTH), range(6)).sum().backward()
+        model(torch.ones(1, WIDTH), range(7)).sum().backward()
         old += [weakref.ref(model.module.layers[end].weight.grad.untyped_storage()) for end in (0, -1)]
         model.zero_grad()
     with torch.no_grad():
-        model(torch.ones(1, WIDTH), range(6))
-    assert [storage() for storage in old] == [None] * 24
+        model(torch.ones(1, WIDTH), range(7))
+    assert [storage() for storage in old] == [None] * 27
 
 
 @ranks(2)
@@ -141,5 +141,5 @@ def test_the_first_and_last_layers_get_small_buckets_and_dtypes_are_kept_apart()
     parameters = [nn.Parameter(torch.empty(MIB // 4, device="meta")) for _ in range(40)]
     parameters.insert(6, nn.Parameter(torch.empty(1, dtype=torch.float16)))
     groups = partition(parameters, cap=16 * MIB)
-    assert [len(group) for group in groups] == [4, 16, 1, 16, 3, 1]
+    assert [len(group) for group in groups] == [5, 16, 1, 16, 2, 1]
     assert groups[2] == [6] and sorted(index for group in groups for index in group) == list(range(41))

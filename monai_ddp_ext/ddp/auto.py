@@ -48,7 +48,7 @@ class Averager(Agreement):
             self._reducer.start()
 
     def arrived(self, index: int) -> None:
-        if self._reducer and self._reducer.arrived(index, self.counts[index]):
+        if self._reducer and self._reducer.arrived(index, self.counts[index], self.accumulators[index]):
             with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
                 self._reducer.send()
 

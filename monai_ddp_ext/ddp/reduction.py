@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import nn
+from torch.autograd.graph import Node
 
 from monai_ddp_ext.ddp.buckets import Bucket, Transfer, average_sparse, partition
 from monai_ddp_ext.ddp.channels import Link
@@ -31,6 +32,13 @@ def _ease_heap() -> None:
     blocks fill that cache, the slivers merge.
     """
     _ONE.mul(0.5)
+
+
+def _has_other_hooks(parameter: nn.Parameter, accumulator: Node) -> bool:
+    """Whether anyone else's hook runs when this parameter has its gradient."""
+    # Only a hook's handle leads to a node's table of hooks.
+    with accumulator.register_hook(lambda *_: None) as handle:
+        return len(handle.hooks_dict_ref() or ()) > 1 or len(parameter._post_accumulate_grad_hooks) > 1
 
 
 @dataclass(eq=False)
@@ -67,7 +75,7 @@ class Reducer:
         self.make_room()
         self._missing, self._uncounted = [len(bucket.members) for bucket in self._plan], -1
 
-    def arrived(self, index: int, count: int) -> bool:
+    def arrived(self, index: int, count: int, accumulator: Node) -> bool:
         """Note a parameter's `count`th gradient in this pass. Return whether the next bucket is complete."""
         if self._on_cpu:
             _ease_heap()
@@ -75,9 +83,10 @@ class Reducer:
             self._expected[index] = max(count, self._expected[index])
             return False
         self._count_in()
-        self._uncounted = self._position[index]
+        self._uncounted = position = self._position[index]
+        completes = position >= 0 and self._missing[position] == 1
         # Another hook may yet edit the gradient through .data, which `stale` cannot see. By the next arrival it has.
-        if len(self._parameters[index]._post_accumulate_grad_hooks) == 1:
+        if completes and not _has_other_hooks(self._parameters[index], accumulator):
             self._count_in()
         return len(self._sent) < len(self._plan) and not self._missing[len(self._sent)]
 

@@ -314,8 +314,15 @@ def test_a_copy_trains_and_one_rank_alone_may_make_one(rank, mode, duplicate, ca
 
 
 @pytest.mark.parametrize("edit", ["in place", "through .data", "by replacing it"])
+@pytest.mark.parametrize("on", ["the parameter", "its accumulator"])
 @ranks(2)
-def test_a_hook_that_edits_a_gradient_acts_before_the_mean_is_taken(rank, edit):
+def test_a_hook_that_edits_a_gradient_acts_before_the_mean_is_taken(rank, edit, on):
+    def hook_up(parameter):
+        if on == "the parameter":
+            return parameter.register_post_accumulate_grad_hook(clip)
+        nodes.append(torch.autograd.graph.get_gradient_edge(parameter).node)  # a hook lasts as long as its node
+        return nodes[-1].register_hook(lambda *_: clip(parameter))
+
     def clip(parameter):
         if edit == "by replacing it":
             parameter.grad = parameter.grad.clamp(-0.01, 0.01)
@@ -323,9 +330,10 @@ def test_a_hook_that_edits_a_gradient_acts_before_the_mean_is_taken(rank, edit):
             (parameter.grad if edit == "in place" else parameter.grad.data).clamp_(-0.01, 0.01)
 
     def passes(models, step, rank):
-        hooks = [parameter.register_post_accumulate_grad_hook(clip) for parameter in models[0].parameters()]
+        hooks = [hook_up(parameter) for parameter in models[0].parameters()]
         models[0](batch(step, rank)).square().mean().backward()
         for hook in hooks:
             hook.remove()
 
+    nodes = []
     assert_like_one_process([layers()], passes)

@@ -15,6 +15,7 @@ from monai_ddp_ext.ddp.channels import Link
 from monai_ddp_ext.ddp.contents import Contents
 from monai_ddp_ext.ddp.observation import Fact, Step, Trait
 from monai_ddp_ext.ddp.reduction import Reducer
+from monai_ddp_ext.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,12 @@ class Averager(Agreement):
     def started(self) -> None:
         super().started()
         if self._reducer:
+            if torch._dynamo.compiled_autograd.in_compiled_autograd_region:
+                raise UsageError(
+                    'AutoDDP\'s mode "auto" does not support compiled autograd, which never says that backward has '
+                    'ended. Turn it off (torch.compile works without it), or pin mode="default" and set '
+                    'torch._dynamo.config.optimize_ddp="python_reducer" before wrapping the network.'
+                )
             self._reducer.start()
 
     def arrived(self, index: int) -> None:

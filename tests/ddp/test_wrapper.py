@@ -159,6 +159,20 @@ def test_torch_compile(rank, inside):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
+@ranks(2)
+def test_compiled_autograd_is_refused_and_the_remedy_works(rank):
+    def gradient(mode):
+        model = AutoDDP(nn.Linear(1, 1), mode=mode)
+        torch.compile(lambda x: model(x).sum().backward(), backend="eager")(torch.tensor([rank + 1.0]))
+        return model.module.weight.grad.item()
+
+    torch._dynamo.config.compiled_autograd = True
+    with pytest.raises(UsageError, match=r'compiled autograd.*mode="default".*python_reducer'):
+        gradient("auto")
+    torch._dynamo.config.optimize_ddp = "python_reducer"
+    assert gradient("default") == 1.5
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="device_ids=[0] then names a real GPU")
 @ranks(1)
 def test_device_arguments_as_configs_pass_them(rank):

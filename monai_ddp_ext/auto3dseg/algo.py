@@ -18,6 +18,7 @@ from monai_ddp_ext.auto3dseg.inversion import inverting_geometry_only
 from monai_ddp_ext.auto3dseg.placement import merged, place
 from monai_ddp_ext.auto3dseg.settings import parse_settings, split_params
 from monai_ddp_ext.auto3dseg.training import run_script
+from monai_ddp_ext.compat import monai as monai_compat
 from monai_ddp_ext.devices import inventory
 from monai_ddp_ext.errors import TrainingFailed, UsageError
 from monai_ddp_ext.options import Options
@@ -66,6 +67,7 @@ class SupervisedAlgo(BundleAlgo):
         **kwargs: Any,
     ) -> subprocess.CompletedProcess[str]:
         """Train as the template does, under the supervisor. Raises `TrainingFailed` with the worker's own error."""
+        monai_compat.ALGO.require()
         self._need_template()
         self._overrides, params = split_params(train_params)
         self.device_setting = merged(self.device_setting, device_setting or {})

@@ -21,7 +21,7 @@ from monai_ddp_ext.handlers import MLFlowHandler, ResilienceHandler, group
 from monai_ddp_ext.handlers.checkpoints import Checkpoints
 from monai_ddp_ext.handlers.continuation import continue_or_clear
 from monai_ddp_ext.handlers.exact_validation import ExactValidation
-from monai_ddp_ext.handlers.wiring import add_first, attached
+from monai_ddp_ext.handlers.wiring import add_first, attached, handlers_by_event
 from monai_ddp_ext.launch import attempt, beat
 from monai_ddp_ext.options import Mode, Options, Resume, StorePolicy
 from monai_ddp_ext.tracking.prepare import prepare_store
@@ -96,10 +96,10 @@ def _finish_building(engine: Workflow, handlers: list[Any]) -> None:
         handler.attach(engine)
     if group.rank() > 0:  # Rank 0 speaks for all.
         engine.logger.setLevel(logging.WARNING)
-        for event, entries in list(engine._event_handlers.items()):
+        for event, entries in list(handlers_by_event(engine).items()):
             entries[:] = [entry for entry in entries if not _only_reports(entry[0])]
             if not entries:  # Ignite swallows every error if EXCEPTION_RAISED has a list, even an empty one.
-                del engine._event_handlers[event]
+                del handlers_by_event(engine)[event]
 
 
 def _only_reports(handler: Any) -> bool:

@@ -8,12 +8,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from monai_ddp_ext.compat import monai as monai_compat
+from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.ddp import AutoDDP
 from monai_ddp_ext.errors import UsageError
 
 
 def wrap_networks(trainer: Engine, evaluators: list[Engine], mode: str) -> None:
     """Put an `AutoDDP` around each module of the trainer that its optimizers train. The config keeps the bare ones."""
+    monai_compat.TRAINER.require()
     held = vars(trainer)
     optimizers = [value for value in held.values() if isinstance(value, Optimizer)]
     bare = {id(weights): weights for each in optimizers for group in each.param_groups for weights in group["params"]}
@@ -49,6 +52,7 @@ def wrap_networks(trainer: Engine, evaluators: list[Engine], mode: str) -> None:
 
 def _reroute(module: nn.Module, wrapper: AutoDDP) -> None:
     """Send calls of the bare module through its wrapper, as when a GAN's loss function holds the discriminator."""
+    torch_compat.REROUTING.require()
     direct = module._compiled_call_impl  # What `__call__` calls, if set. Copies and pickles leave it out.
 
     def through_wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.ddp.agreement import Agreement, Record
 from monai_ddp_ext.ddp.backward import conclude
 from monai_ddp_ext.ddp.channels import Link
@@ -46,7 +47,7 @@ class Averager(Agreement):
     def started(self) -> None:
         super().started()
         if self._reducer:
-            if torch._dynamo.compiled_autograd.in_compiled_autograd_region:
+            if torch_compat.in_compiled_autograd():
                 raise UsageError(
                     'AutoDDP\'s mode "auto" does not support compiled autograd, which never says that backward has '
                     'ended. Turn it off (torch.compile works without it), or pin mode="default" and set '

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.ddp.channels import Link
 
 MIB = 1 << 20
@@ -77,7 +78,7 @@ class Bucket:
         if self._kept is not None and _users(self._kept) == self._users_when_idle:
             return self._kept
         flat = torch.empty(self.length, dtype=self.dtype, device=self._gaps.device).index_fill_(0, self._gaps, 0)
-        if self.keeps_memory:
+        if self.keeps_memory and torch_compat.BUCKET_REUSE.available():
             self._kept, self._users_when_idle = flat, _users(flat)
         return flat
 

@@ -17,6 +17,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from monai_ddp_ext.compat import torch as torch_compat
+
 
 @dataclass
 class Channels:
@@ -72,7 +74,7 @@ class Link:
                     return channels
         ranks = dist.get_process_group_ranks(self.parent)
         settings: dict[str, Any] = {
-            "timeout": self.parent._get_backend(self._device).options._timeout,
+            "timeout": torch_compat.group_timeout(self.parent, self._device),
             "use_local_synchronization": len(ranks) < dist.get_world_size(),
         }
         with _batch_threads() if self._device.type == "cpu" else nullcontext():

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.conv import _ConvNd
 
+from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.ddp.graph import tensors_in
 from monai_ddp_ext.ddp.policy import Decision
 from monai_ddp_ext.ddp.wrapper import AutoDDP
 from monai_ddp_ext.errors import UsageError
 
 Shape = tuple[int, ...]
+
+torch_compat.INSPECT.require()
 
 _EDGES = {1: (64, 256), 2: (64, 96, 128, 224, 256, 270), 3: (32, 64, 96, 128)}
 
@@ -58,7 +59,7 @@ def probe(subject: Subject, shapes: Sequence[Shape], steps: int) -> Probe:
     return Probe(model.decision, fitting, len(outputs))
 
 
-class _AnyBatchNorm(_BatchNorm):
+class _AnyBatchNorm(nn.modules.batchnorm._BatchNorm):
     """SyncBatchNorm as one CPU process would run it."""
 
     def _check_input_dim(self, input: torch.Tensor) -> None:
@@ -89,8 +90,8 @@ def _first_to_fit(network: nn.Module, candidates: Sequence[tuple[Shape, ...]]) -
 def _guesses(subject: Subject) -> Iterator[Shape]:
     """Likely shapes of a batch, the cheapest first."""
     network = subject.network
-    batch = 2 if any(isinstance(layer, _BatchNorm) for layer in network.modules()) else 1
-    convolutions = [layer for layer in network.modules() if isinstance(layer, _ConvNd)]
+    batch = 2 if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in network.modules()) else 1
+    convolutions = [layer for layer in network.modules() if isinstance(layer, nn.modules.conv._ConvNd)]
     stated = [subject.shape] if subject.shape else []
     if size := getattr(network, "in_shape", None):  # MONAI's classifiers and regressors
         stated.append((getattr(network, "in_channels", 1), *size))

@@ -11,6 +11,7 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
 
+from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.ddp.agreement import Record
 from monai_ddp_ext.ddp.auto import Averager
 from monai_ddp_ext.ddp.buckets import MIB
@@ -59,6 +60,9 @@ class AutoDDP(DistributedDataParallel):
                 "AutoDDP needs a process group, and this process has joined none. Start it with `monai-ddp run` or "
                 "torchrun, and call torch.distributed.init_process_group() before wrapping the network."
             )
+        torch_compat.MODULE_TABLES.require(module)
+        if mode != "auto":
+            torch_compat.PINNED_MODE.require()
         parameters = trained_parameters(module, getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         trainable = frozenset(name for name, parameter in parameters.items() if parameter.requires_grad)
         self._record = Record(type(module).__name__, None if mode == "auto" else mode, trainable)

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.devices.binding import keep_checkpoints_off_other_gpus, worker_device
 from monai_ddp_ext.errors import UsageError
 
@@ -24,7 +25,8 @@ def bind_when_cuda_starts() -> None:
 
 def _arrange(torch: ModuleType) -> None:
     keep_checkpoints_off_other_gpus()
-    torch.cuda._lazy_call(_bind)
+    if torch_compat.LATE_BINDING.available():
+        torch.cuda._lazy_call(_bind)
 
 
 def _bind() -> None:

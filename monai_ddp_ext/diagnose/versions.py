@@ -2,29 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal
 
+from monai_ddp_ext.compat.installed import SUPPORTED, release
+
 Problem = tuple[Literal["warning", "error"], str]
-
-
-@dataclass(frozen=True)
-class Supported:
-    oldest: str
-    newest: str
-    """The newest series that the tests have run on."""
-    aliases: tuple[str, ...] = ()
-    """Other distributions of the same package."""
-
-
-SUPPORTED = {
-    "torch": Supported("2.4", "2.14"),
-    "monai": Supported("1.5", "1.6", ("monai-weekly",)),
-    "pytorch-ignite": Supported("0.4.11", "0.5"),
-    "mlflow": Supported("2.22", "3", ("mlflow-skinny",)),
-    "monailabel": Supported("0.8.5", "0.8", ("monailabel-weekly",)),
-}
 
 
 def installed() -> dict[str, str]:
@@ -50,16 +33,16 @@ def problems(versions: Mapping[str, str], torchvision_needs: str | None = None) 
     found: list[Problem] = []
     for main, supported in SUPPORTED.items():
         name = next((name for name in (main, *supported.aliases) if name in versions), main)
-        release, newest = _release(versions.get(name, "")), _release(supported.newest)
-        if not any(release):  # absent, or built from a checkout with no tag
+        numbers, newest = release(versions.get(name, "")), release(supported.newest)
+        if not any(numbers):  # absent, or built from a checkout with no tag
             continue
-        if release < _release(supported.oldest):
+        if numbers < release(supported.oldest):
             # The workers cannot be started on an older torch. A job may well use none of the other libraries.
             fatal = main == "torch"
             consequence = "is too old" if fatal else "is not supported, and training that uses it may go wrong"
             upgrade = f"pip install '{main}>={supported.oldest}'"
             found.append(("error" if fatal else "warning", f"{name} {versions[name]} {consequence}. Run: {upgrade}"))
-        elif release[: len(newest)] > newest:
+        elif numbers[: len(newest)] > newest:
             advice = f"If training misbehaves, run: pip install '{main}=={supported.newest}.*'"
             found.append(
                 ("warning", f"{name} {versions[name]} is newer than any that monai-ddp was tested on. {advice}")
@@ -74,17 +57,11 @@ def _clashes(versions: Mapping[str, str], torchvision_needs: str | None) -> list
         if name in versions and f"{name}-weekly" in versions
     ]
     torch = versions.get("torch")
-    if torch and torchvision_needs and _release(torch)[:2] != _release(torchvision_needs)[:2]:
+    if torch and torchvision_needs and release(torch)[:2] != release(torchvision_needs)[:2]:
         clashes.append(
             f"torchvision {versions.get('torchvision')} was built for torch {torchvision_needs}, not {torch}, which "
             f"can break `import monai`. Run: pip install -U torchvision 'torch=={torch}'"
         )
-    if "monailabel" in versions and _release(versions.get("pydicom", "")) >= (3,):
+    if "monailabel" in versions and release(versions.get("pydicom", "")) >= (3,):
         clashes.append(f"MONAI Label may not start with pydicom {versions['pydicom']}. Run: pip install 'pydicom<3'")
     return clashes
-
-
-def _release(version: str) -> tuple[int, ...]:
-    """(2, 6, 0) for "2.6.0a0+ecf3bae.nv25.01". A pre-release counts as its release."""
-    numbers = re.match(r"\d+(\.\d+)*", version)
-    return tuple(map(int, numbers[0].split("."))) if numbers else ()

@@ -9,6 +9,8 @@ from ignite.metrics import Metric
 from monai.metrics import Cumulative
 from torch.nn.parallel import DistributedDataParallel
 
+from monai_ddp_ext.compat import ignite as ignite_compat
+from monai_ddp_ext.compat import monai as monai_compat
 from monai_ddp_ext.handlers import group
 from monai_ddp_ext.handlers.wiring import add_first, attached
 
@@ -25,6 +27,10 @@ class ExactValidation:
             return
         add_first(evaluator, Events.STARTED, _share_buffers)
         if any(idle):
+            for metric in attached([evaluator], Metric):
+                ignite_compat.METRIC.require(metric)
+                if isinstance(getattr(metric, "metric_fn", None), Cumulative):
+                    monai_compat.METRIC.require(metric.metric_fn)
             add_first(evaluator, Events.EPOCH_COMPLETED, _prepare_metrics)
         if idle[group.rank()]:
             # MONAI returns at once from an empty run, and the other ranks would wait for this one.
@@ -67,7 +73,7 @@ def _gather(metric: Cumulative, device: torch.device) -> None:
 
 def _shape_like_peers(metric: Metric, idle: bool) -> None:
     """Ignite's metrics add up the ranks' totals, and learn their shape from the first case."""
-    keys = getattr(metric, "_state_dict_all_req_keys", ())
+    keys = ignite_compat.metric_totals(metric)
     totals = None if idle else {key: _nothing_like(getattr(metric, key)) for key in keys}
     blank = next(shard for shard in group.from_all(totals) if shard is not None)
     if idle:

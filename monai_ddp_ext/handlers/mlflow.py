@@ -1,6 +1,5 @@
 """MONAI's MLFlowHandler, rebuilt so that tracking can neither stop nor slow a training."""
 
-import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
@@ -14,6 +13,8 @@ from mlflow.exceptions import MlflowException
 from monai.handlers import MLFlowHandler as StockHandler
 from monai.utils import CommonKeys, ensure_tuple
 
+from monai_ddp_ext.compat import mlflow as mlflow_compat
+from monai_ddp_ext.compat import monai as monai_compat
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.handlers.mlflow_run import Destination, SharedRun, shared_run
 from monai_ddp_ext.tracking.delivery import brief
@@ -21,7 +22,6 @@ from monai_ddp_ext.tracking.delivery_client import connect
 from monai_ddp_ext.tracking.delivery_store import absolute, usable_uri
 from monai_ddp_ext.tracking.spool import Batch, Status
 
-_MONAI_PREFERS_SQLITE = "artifact_location" in inspect.signature(StockHandler.__init__).parameters
 _MAX_TAG = 5000  # the least that MLflow's stores take
 
 
@@ -63,6 +63,7 @@ class MLFlowHandler(StockHandler):
         system_metrics_sampling_interval: float | None = None,
         system_metrics_samples_before_logging: int | None = None,
     ) -> None:
+        monai_compat.MLFLOW_HANDLER.require()
         # MONAI's constructor is not called: it opens the store on every rank, and may refuse it.
         for name, value in (
             ("system_metrics_sampling_interval", system_metrics_sampling_interval),
@@ -202,7 +203,10 @@ class MLFlowHandler(StockHandler):
                 run.begin()
             if self._datasets_due:
                 self._datasets_due = False
-                self._guarded(self.dataset_logger or self._default_dataset_log, self.dataset_dict)
+                if self.dataset_logger:
+                    self._guarded(self.dataset_logger, self.dataset_dict)
+                elif self.dataset_dict is not None and _can_log_datasets():
+                    self._guarded(self._default_dataset_log, self.dataset_dict)
 
     def _guarded(self, log: Callable[[Any], Any], argument: Any) -> None:
         """Call a logger on rank 0. A user's own may call MLflow directly, and meet a store that is down."""
@@ -255,10 +259,14 @@ def is_rank_zero() -> bool:
     return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
+def _can_log_datasets() -> bool:
+    return monai_compat.DATASET_LOG.available() and mlflow_compat.DATASET_LOG.available()
+
+
 def _settle_uri(given: str | os.PathLike[str] | None) -> str:
     """The store that the installed MONAI's handler would choose."""
     uri = os.fspath(given or "").strip()
-    if _MONAI_PREFERS_SQLITE:
+    if monai_compat.prefers_sqlite(StockHandler):
         return absolute(os.environ.get("MLFLOW_TRACKING_URI") or uri or "sqlite:///mlruns.db")
     return absolute(uri or mlflow.get_tracking_uri())
 

@@ -12,6 +12,7 @@ from ignite.engine import Engine, Events
 from ignite.handlers import TerminateOnNan
 from monai.handlers import CheckpointLoader, EarlyStopHandler, ValidationHandler
 
+from monai_ddp_ext.compat import ignite as ignite_compat
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.handlers import group
 from monai_ddp_ext.handlers.checkpoints import Checkpoints
@@ -85,6 +86,7 @@ class ResilienceHandler:
     def _wire(self, trainer: Engine) -> None:
         validators = [handler.validator for handler in attached([trainer], ValidationHandler)]
         self._engines = list(dict.fromkeys(filter(None, [trainer, self._evaluator, *validators])))
+        ignite_compat.ENGINE.require(trainer)
         for loader in attached(self._engines, CheckpointLoader):
             loader.map_location = "cpu"  # Not the GPU that saved it. Loading copies into the network's own device.
         for number, engine in enumerate(self._engines):

@@ -12,6 +12,8 @@ from ignite.handlers.checkpoint import BaseSaveHandler
 from monai.handlers import CheckpointSaver
 
 from monai_ddp_ext.atomic import replacing
+from monai_ddp_ext.compat import ignite as ignite_compat
+from monai_ddp_ext.compat import monai as monai_compat
 from monai_ddp_ext.handlers import group
 from monai_ddp_ext.handlers.checkpoints import Checkpoints, save_whole
 from monai_ddp_ext.handlers.wiring import attached
@@ -23,6 +25,7 @@ def guard_savers(engines: Iterable[Engine], checkpoints: Checkpoints) -> list["S
     engines = list(engines)
     savers = attached(engines, Checkpoint)
     for saver in attached(engines, CheckpointSaver):
+        monai_compat.SAVER.require(saver)
         savers += filter(None, (saver._key_metric_checkpoint, saver._interval_checkpoint, saver._final_checkpoint))
     for number, saver in enumerate(savers):
         stock = saver.save_handler
@@ -39,6 +42,7 @@ class SafeSaver(BaseSaveHandler):
     """
 
     def __init__(self, saver: Checkpoint, checkpoints: Checkpoints, name: str) -> None:
+        ignite_compat.SAFE_SAVING.require(saver)
         self.saver, self.checkpoints, self.name = saver, checkpoints, name
         self.folder = Path(saver.save_handler.dirname)
         self.dirname = self.folder  # Read by Ignite's `last_checkpoint`.

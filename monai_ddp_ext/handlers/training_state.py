@@ -13,6 +13,7 @@ from ignite.metrics import Metric
 from monai.handlers import EarlyStopHandler, LrScheduleHandler
 from torch.nn.parallel import DistributedDataParallel
 
+from monai_ddp_ext.compat import monai as monai_compat
 from monai_ddp_ext.handlers import group
 from monai_ddp_ext.handlers.wiring import attached
 
@@ -37,6 +38,7 @@ def _state_of(handler: object) -> object:
     if isinstance(handler, LrScheduleHandler):
         return handler.lr_scheduler
     if isinstance(handler, EarlyStopHandler):
+        monai_compat.EARLY_STOPPING.require(handler)
         return handler._handler
     # Metrics start anew each epoch, and `SafeSaver` keeps what a saver knows.
     return None if isinstance(handler, Metric | Checkpoint) else handler

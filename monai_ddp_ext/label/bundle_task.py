@@ -12,6 +12,7 @@ from monai_ddp_ext.bundle.arguments import Arguments
 from monai_ddp_ext.bundle.config import Config, get, read_config, target
 from monai_ddp_ext.bundle.shape import needed_keys
 from monai_ddp_ext.bundle.training import BundleTraining
+from monai_ddp_ext.compat import monailabel as label_compat
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.label.conf import parse_switch
 from monai_ddp_ext.label.folder import set_aside_if_torn
@@ -29,6 +30,7 @@ class ResilientBundleTask(BundleTrainTask):
     def __call__(self, request: dict[str, Any], datastore: Any) -> Any:
         path, self._start_from = list(sys.path), None
         with reporting_failure():
+            label_compat.BUNDLE_TASK.require()
             ours = {
                 **checked_numbers(request),
                 "pretrained": parse_switch("The request's pretrained", request.get("pretrained", True)),

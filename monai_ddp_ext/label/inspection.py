@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from monai_ddp_ext.compat import monailabel as label_compat
 from monai_ddp_ext.ddp.probe import Subject
 from monai_ddp_ext.errors import DDPExtError, UsageError
 from monai_ddp_ext.label.apps import load_app
@@ -20,7 +21,9 @@ def app_network(folder: Path, model: str | None, conf: Mapping[str, str]) -> Sub
     conf = {**_OFFLINE, **({"models": model.strip()} if model else {}), **conf}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as studies:
         try:
-            trainers = load_app(folder, studies, conf)._trainers
+            app = load_app(folder, studies, conf)
+            label_compat.APP.require(app)
+            trainers = app._trainers
         except DDPExtError:
             raise
         except SystemExit:

@@ -9,6 +9,7 @@ from ignite.engine import Engine, Events
 from monailabel.tasks.train.handler import PublishStatsAndModel
 
 from monai_ddp_ext.atomic import replacing
+from monai_ddp_ext.compat import monailabel as label_compat
 from monai_ddp_ext.handlers.checkpoints import is_whole
 from monai_ddp_ext.handlers.wiring import attached
 
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 def publish_atomically(engine: Engine) -> None:
     """Take the two copies over from the stock publisher of this engine, which still writes the statistics."""
     for stock in attached([engine], PublishStatsAndModel):
+        if not label_compat.PUBLISHER.available(stock):
+            continue
         folder = Path(stock.output_dir)
         if stock._publish_path:
             engine.add_event_handler(

@@ -15,7 +15,7 @@ from monai.utils.misc import get_seed
 from monailabel.config import settings
 from monailabel.tasks.train.basic_train import BasicTrainTask, Context
 
-from monai_ddp_ext.ddp import AutoDDP
+from monai_ddp_ext.compat import monailabel as label_compat
 from monai_ddp_ext.devices import worker_device
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.handlers import MLFlowHandler, ResilienceHandler, group
@@ -53,6 +53,7 @@ class ResilientTrainTask(BasicTrainTask):
 
     def __call__(self, request: dict[str, Any], datastore: Any) -> Any:
         with reporting_failure():
+            label_compat.BASIC_TASK.require(self)
             asked = {**self._config, **request}
             numbers, placement = checked_numbers(asked), place(asked, self._options(request))
             # With `multi_gpu` off, the stock method pre-processes once and calls `train` in this process.
@@ -132,6 +133,8 @@ class ResilientTrainTask(BasicTrainTask):
         network = context.network = self.network(context).to(context.device)
         optimizer = self.optimizer(context)
         if context.multi_gpu:
+            from monai_ddp_ext.ddp import AutoDDP  # Here, so that a torch that it refuses still serves models.
+
             hint = bool(self._find_unused_parameters)
             network = AutoDDP(network, mode=self._assignment.options.mode, find_unused_parameters=hint)
         return network, optimizer

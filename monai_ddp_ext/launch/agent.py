@@ -1,6 +1,6 @@
 """The process between a supervisor and its workers, which runs torch elastic.
 
-Elastic takes over signal handlers, variables and the error stream, and can block for minutes. In a process of its own
+Elastic reads variables, writes to the error stream, and can block for minutes. In a process of its own
 it disturbs no server that supervises a job, and each of the two cleans up if the other is killed.
 """
 
@@ -13,13 +13,15 @@ import threading
 import traceback
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.diagnose.records import Ending, Outcome
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.launch import processes
-from monai_ddp_ext.launch.watch import Order, Watch
+from monai_ddp_ext.launch.watch import Order, Watch, tolerated
 
 
 class Agent:
@@ -31,7 +33,7 @@ class Agent:
         self._watch: Watch | None = None
 
     def serve(self, flags: list[str]) -> NoReturn:
-        """Elastic gets a thread of its own, where it leaves the signal handlers alone and may block."""
+        """Elastic gets a thread of its own, where it may block."""
         processes.adopt_orphans()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
@@ -62,18 +64,20 @@ class Agent:
         try:
             from monai_ddp_ext.launch.elastic import Elastic
 
-            elastic = Elastic(flags)
+            elastic, warn = Elastic(flags), partial(self._send, "warning")
+            torch_compat.COLLECTIVE_COUNTS.available(warn=warn)
             while True:
                 order = self._orders.get()
                 os.environ.update(order.envs[0])
                 if elastic.meeting_place:
                     self._send("meeting", elastic.meeting_place)
-                elastic.meet(order.command, len(order.envs), order.attempt)
+                elastic.meet(len(order.envs), order.attempt)
                 self._has_workers = True
-                self._watch = Watch(elastic, order, stderr, self._lifeline, lambda text: self._send("warning", text))
+                self._watch = Watch(elastic, order, stderr, self._lifeline, warn)
                 outcome = self._watch.run(lambda: self._stop_signal)
                 if all(ending.kind == "finished" for ending in outcome.endings):
-                    elastic.close()
+                    with tolerated("tell waiting nodes that the job is done", warn):
+                        elastic.close()
                 self._send("outcome", asdict(outcome))
                 self._has_workers = False
         except UsageError as failure:

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from monai_ddp_ext.compat.mlflow import refuses_file_stores
 from monai_ddp_ext.devices import Inventory, Placement
 from monai_ddp_ext.diagnose.preflight import Finding, size
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.tracking.check import check_store
 from monai_ddp_ext.tracking.findings import counted
 from monai_ddp_ext.tracking.layout import local_path
-from monai_ddp_ext.tracking.stack import refuses_file_stores
 
 SQLITE = "sqlite:///"
 _USUAL_STORES = ("", "model/*/*/", "eval/")  # the folder itself, a MONAI Label app, a bundle

@@ -5,10 +5,10 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
 from monai_ddp_ext.diagnose import stalls
 from monai_ddp_ext.diagnose.records import Ending, Outcome, WorkerRecord
@@ -48,6 +48,15 @@ class Order:
     may_restart: bool
 
 
+@contextmanager
+def tolerated(task: str, warn: Callable[[str], None]) -> Iterator[None]:
+    """For cleaning up after the workers have ended, which must not change their result."""
+    try:
+        yield
+    except Exception as failure:
+        warn(f"Could not {task}: {type(failure).__name__}: {failure}")
+
+
 class Watch:
     def __init__(
         self, elastic: "Elastic", order: Order, stderr: int, lifeline: int, warn: Callable[[str], None]
@@ -60,7 +69,7 @@ class Watch:
 
     def run(self, stop_signal: Callable[[], int | None]) -> Outcome:
         elastic = self._elastic
-        elastic.start_workers(self._start)
+        elastic.start_workers(self._order.command, self._start)
         state = {"workers": [asdict(child.record) for child in self._children], "may_restart": self._order.may_restart}
         self._nodes = Nodes(elastic.store, elastic.node, elastic.nodes, state, elastic.nodes_waiting)
         ending = self._watch(stop_signal)
@@ -78,8 +87,8 @@ class Watch:
             nodes.leave()
 
     def _start(
-        self, local_rank: int, argv: Sequence[str], env: dict[str, str], out: IO[str] | None, err: IO[str] | None
-    ) -> Any:
+        self, local_rank: int, env: dict[str, str], out: IO[str] | None, err: IO[str] | None, argv: Sequence[str]
+    ) -> None:
         # What all workers share is in our own environment, where elastic's flags can act on it.
         own = dict(self._order.envs[local_rank].items() - self._order.envs[0].items())
         record = WorkerRecord(
@@ -87,7 +96,6 @@ class Watch:
         )
         stream = ErrorStream(err.fileno() if err else self._stderr)
         self._children.append(Child(argv, {**env, **own}, record, out, stream, self._lifeline))
-        return self._children[-1].process
 
     def _watch(self, stop_signal: Callable[[], int | None]) -> Ending:
         timeout, nodes = self._order.hang_timeout, self._nodes
@@ -202,7 +210,8 @@ class Watch:
             self._warn(f"Processes {stuck} are stuck in the kernel and cannot be killed. Check the GPUs and mounts.")
         records = [child.close(0.5 if stuck else _WAIT_FOR_READER) for child in self._children]
         processes.reap_orphans()
-        self._elastic.flush_logs()
+        with tolerated("close the workers' log files", self._warn):
+            self._elastic.workers.finish()
         return records
 
     def _with_other_nodes(

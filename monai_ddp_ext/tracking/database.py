@@ -14,8 +14,8 @@ from urllib.parse import unquote
 from filelock import FileLock
 
 from monai_ddp_ext.atomic import replacing
+from monai_ddp_ext.compat import mlflow as mlflow_compat
 from monai_ddp_ext.errors import DDPExtError, UsageError
-from monai_ddp_ext.tracking import stack
 from monai_ddp_ext.tracking.layout import peek
 
 BUSY_SECONDS = 20.0
@@ -30,7 +30,7 @@ Row = dict[str, Any]
 
 def sqlite_uri(path: Path) -> str:
     name = path.as_posix()
-    return _PREFIX + (name.replace("%", "%25").replace("?", "%3F") if stack.unquotes_database_paths() else name)
+    return _PREFIX + (name.replace("%", "%25").replace("?", "%3F") if mlflow_compat.unquotes_database_paths() else name)
 
 
 def sqlite_path(uri: str) -> Path | None:
@@ -38,7 +38,7 @@ def sqlite_path(uri: str) -> Path | None:
     name = uri[len(_PREFIX) :].partition("?")[0]
     if not uri.lower().startswith(_PREFIX) or name in ("", ":memory:") or name.startswith("file:"):
         return None
-    return Path(os.path.abspath(unquote(name) if "%" in name and stack.unquotes_database_paths() else name))
+    return Path(os.path.abspath(unquote(name) if "%" in name and mlflow_compat.unquotes_database_paths() else name))
 
 
 def lock(path: Path, timeout: float = -1) -> FileLock:
@@ -77,9 +77,7 @@ def create(path: Path) -> None:
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "Error" in line.partition(":")[0]]
             cause = errors[-1] if errors else f"exit status {done.returncode}"
-            clash = stack.mlflow_version() < (3,) and stack.version("sqlalchemy") >= (2, 1)
-            remedy = " MLflow 2 needs an older SQLAlchemy: pip install 'sqlalchemy<2.1'." if clash else ""
-            raise DDPExtError(f"MLflow could not create {path}: {cause}.{remedy}")
+            raise DDPExtError(f"MLflow could not create {path}: {cause}.{mlflow_compat.database_remedy()}")
         if not is_new(path):
             raise DDPExtError(f"Another program created {path} just now. Try again.")
 

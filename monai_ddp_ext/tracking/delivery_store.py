@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from monai_ddp_ext.tracking import database, layout, stack
+from monai_ddp_ext.compat import mlflow as mlflow_compat
+from monai_ddp_ext.tracking import database, layout
 
 STORE_POLICY = "MONAI_DDP_STORE"  # a door tells its workers' handlers what the user allowed
 
@@ -39,7 +40,7 @@ def usable_uri(uri: str, repair: bool = False) -> str:
         return prepare_store(uri) if database.is_new(path) else _moved.get(uri, uri)
     if os.environ.get(STORE_POLICY, "repair") != "repair":
         return uri
-    if stack.refuses_file_stores():
+    if mlflow_compat.refuses_file_stores():
         _moved[uri] = prepare_store(uri)
         return _moved[uri]
     return prepare_store(uri) if repair else uri

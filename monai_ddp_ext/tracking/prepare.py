@@ -8,8 +8,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from monai_ddp_ext.compat import mlflow as mlflow_compat
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.tracking import database, stack
+from monai_ddp_ext.tracking import database
 from monai_ddp_ext.tracking.check import check_store
 from monai_ddp_ext.tracking.findings import Finding, StoreReport, counted
 from monai_ddp_ext.tracking.layout import is_store, local_path
@@ -58,7 +59,7 @@ def prepare_store(uri: str, policy: "StorePolicy" = "repair", experiment: str | 
     folder = Path(os.path.abspath(folder))
     if policy == "check":
         _refuse_damage(folder)
-    if not stack.refuses_file_stores():
+    if not mlflow_compat.refuses_file_stores():
         if policy == "repair":
             repair_and_log(folder)
         return uri
@@ -112,7 +113,7 @@ def repair_and_log(folder: Path) -> None:
 
 def _warn_if_too_new(report: StoreReport) -> None:
     newer = [note for note in report.notes if note.kind == "newer_mlflow"]
-    if newer and stack.mlflow_version() < (3,):
+    if newer and not mlflow_compat.reads_mlflow_3_records():
         logger.warning("This MLflow cannot list all of %s; upgrade it:\n%s", report.store, _listed(newer))
 
 

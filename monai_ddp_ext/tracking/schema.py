@@ -7,8 +7,11 @@ import sqlite3
 import sys
 from contextlib import closing
 
+from monai_ddp_ext.compat import mlflow as mlflow_compat
+
 
 def create(path: str) -> None:
+    mlflow_compat.SCHEMA.require()
     import sqlalchemy
     from mlflow.store.db.utils import _initialize_tables
 

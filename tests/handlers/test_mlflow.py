@@ -24,8 +24,9 @@ from monai.engines import SupervisedEvaluator, SupervisedTrainer
 from monai.handlers import MeanSquaredError, StatsHandler, ValidationHandler, from_engine
 from monai.handlers import MLFlowHandler as StockHandler
 
+from monai_ddp_ext.compat.mlflow import refuses_file_stores
 from monai_ddp_ext.handlers import MLFlowHandler, ResilienceHandler, StoreRepairHandler
-from monai_ddp_ext.tracking import spool, stack, writer
+from monai_ddp_ext.tracking import spool, writer
 from monai_ddp_ext.tracking.closing import close_runs, forget_runs
 from monai_ddp_ext.tracking.delivery import Delivery
 
@@ -300,7 +301,7 @@ def test_sigkill_keeps_the_points_and_the_next_start_closes_the_run(uri):
 
 @pytest.mark.parametrize("call", ["create_run", "log_batch"])
 def test_a_kill_between_a_write_and_its_acknowledgement_doubles_nothing(uri, tmp_path, call):
-    store = uri if stack.refuses_file_stores() else (tmp_path / "files").as_uri()
+    store = uri if refuses_file_stores() else (tmp_path / "files").as_uri()
 
     def work():
         engine, handler = counting(store)
@@ -397,7 +398,7 @@ def test_a_locked_database_stops_monais_handler_and_costs_ours_one_warning(uri, 
 def test_a_full_disk_loses_nothing(uri, tmp_path):
     import resource
 
-    store = uri if stack.refuses_file_stores() else (tmp_path / "files").as_uri()
+    store = uri if refuses_file_stores() else (tmp_path / "files").as_uri()
 
     def work():
         engine, handler = counting(store)
@@ -459,7 +460,7 @@ def test_logs_past_a_damaged_or_refused_file_store(damaged, tmp_path):
     engine.run(range(3))
     assert points(handler.client.tracking_uri, handler.client.get_run(handler.cur_run.info.run_id)) == counted(3)
     handler.close()
-    if stack.refuses_file_stores():
+    if refuses_file_stores():
         assert len(runs(f"sqlite:///{tmp_path}/é x/mlflow.db")) == 2
 
 

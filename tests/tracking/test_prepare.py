@@ -9,8 +9,9 @@ from contextlib import closing
 
 import pytest
 
+from monai_ddp_ext.compat.mlflow import refuses_file_stores
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.tracking import check_store, database, prepare, stack
+from monai_ddp_ext.tracking import check_store, database, prepare
 from monai_ddp_ext.tracking.prepare import prepare_store
 from tests.tracking.stores import LATE, Store, points_of, put, snapshot
 
@@ -80,7 +81,7 @@ def test_the_older_stack_keeps_its_repaired_file_store(store, older, tmp_path):
 
 def test_allowing_file_stores_in_mlflow_does_not_persuade_monai(monkeypatch):
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    assert stack.refuses_file_stores()
+    assert refuses_file_stores()
 
 
 def test_check_refuses_by_name_and_off_touches_nothing(store, tmp_path):

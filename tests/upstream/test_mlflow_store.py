@@ -13,14 +13,16 @@ def assumptions(folder):
     from mlflow.store.tracking.file_store import FileStore
     from mlflow.utils.validation import _EXPERIMENT_ID_REGEX, _RUN_ID_REGEX, _validate_metric_name
 
-    from monai_ddp_ext.tracking import layout, stack, walk
+    from monai_ddp_ext.compat.installed import version
+    from monai_ddp_ext.compat.mlflow import refuses_file_stores
+    from monai_ddp_ext.tracking import layout, walk
 
-    newest = stack.mlflow_version() >= (3,)
-    assert mlflow.__version__.startswith("{}.{}.".format(*stack.mlflow_version()))
+    newest = version("mlflow") >= (3,)
+    assert mlflow.__version__.startswith("{}.{}.".format(*version("mlflow")))
     try:
         FileStore(str(folder / "refused"))
     except mlflow.MlflowException:
-        assert stack.refuses_file_stores()
+        assert refuses_file_stores()
     os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
 
     assert _EXPERIMENT_ID_REGEX.pattern == f"^{layout.EXPERIMENT_ID.pattern}$"

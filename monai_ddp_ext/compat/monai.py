@@ -1,0 +1,43 @@
+"""MONAI 1.3 and later."""
+
+import inspect
+
+from monai_ddp_ext.compat.installed import version
+from monai_ddp_ext.compat.private import PrivateNames
+
+_MLFLOW = "monai.handlers:MLFlowHandler"
+
+MLFLOW_HANDLER = PrivateNames(
+    "monai",
+    "monai_ddp_ext's MLFlowHandler",
+    *(f"{_MLFLOW}.{name}" for name in ("_default_iteration_log", "_log_metrics", "_log_params", "_parse_artifacts")),
+)
+DATASET_LOG = PrivateNames(
+    "monai",
+    "Logging datasets to MLflow",
+    *(f"{_MLFLOW}.{name}" for name in ("_default_dataset_log", "_log_dataset", "_get_pandas_dataset_info")),
+)
+SAVER = PrivateNames(
+    "monai",
+    "Keeping the best model through a restart",
+    *("_key_metric_checkpoint", "_interval_checkpoint", "_final_checkpoint"),
+)
+EARLY_STOPPING = PrivateNames("monai", "Resuming a training with early stopping", "_handler")
+METRIC = PrivateNames("monai", "Validating with fewer cases than workers", "_buffers", "_synced", "_synced_tensors")
+TRAINER = PrivateNames("monai", "Training a bundle on several workers", "monai.engines:SupervisedTrainer._iteration")
+ALGO = PrivateNames(
+    "monai",
+    "Supervising Auto3DSeg",
+    "monai.apps.auto3dseg:BundleAlgo._create_cmd",
+    "monai.apps.auto3dseg:BundleAlgo._run_cmd",
+)
+
+
+def refuses_file_stores() -> bool:
+    """Its MLflow handler does from 1.6.1. Stores are moved from 1.6 on, so that a patch release changes nothing."""
+    return version("monai") >= (1, 6)
+
+
+def prefers_sqlite(mlflow_handler: type) -> bool:
+    """From 1.6.1 the handler's default store is SQLite, and MLFLOW_TRACKING_URI beats its argument."""
+    return "artifact_location" in inspect.signature(mlflow_handler).parameters

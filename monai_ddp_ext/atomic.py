@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from monai_ddp_ext.compat.system import replace_file
+
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -25,7 +27,7 @@ def replacing(path: Path, scratch: Path | None = None) -> Iterator[Path]:
             os.fsync(written.fileno())
         with suppress(FileNotFoundError):
             shutil.copymode(path, partial)
-        partial.replace(path)
+        replace_file(partial, path)
         sync_folder(path.parent)
     finally:
         partial.unlink(missing_ok=True)

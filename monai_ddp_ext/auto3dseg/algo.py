@@ -19,7 +19,7 @@ from monai_ddp_ext.auto3dseg.placement import merged, place
 from monai_ddp_ext.auto3dseg.settings import parse_settings, split_params
 from monai_ddp_ext.auto3dseg.training import run_script
 from monai_ddp_ext.compat import monai as monai_compat
-from monai_ddp_ext.devices import inventory
+from monai_ddp_ext.devices import inventory, within_reach
 from monai_ddp_ext.errors import TrainingFailed, UsageError
 from monai_ddp_ext.options import Options
 
@@ -101,7 +101,7 @@ class SupervisedAlgo(BundleAlgo):
         settings = {**self._current_settings(), **self._overrides}
         gpus = settings.pop("gpus", None)
         options = Options(**settings)
-        placement = place(inventory(), self.device_setting, gpus, options.workers)
+        placement = within_reach(place(inventory(), self.device_setting, gpus, options.workers))
         run_script(self._folder, command, placement, options, on_start=self._drop_saved_score)
         return subprocess.CompletedProcess(command.argv, 0)
 

@@ -19,6 +19,7 @@ from monai.bundle import ConfigParser
 from monai_ddp_ext.bundle import shape
 from monai_ddp_ext.bundle.config import Config, get, is_expression, origin, target, walk
 from monai_ddp_ext.bundle.shape import OURS
+from monai_ddp_ext.compat import monai as monai_compat
 from monai_ddp_ext.devices.ranks import DEVICE
 from monai_ddp_ext.handlers import group
 from monai_ddp_ext.launch import join_group
@@ -30,7 +31,7 @@ _DDP = "DistributedDataParallel"
 _FIRST_GPU = re.compile(
     r"""torch\.device\(\s*["']cuda(:0)?["'](\s+if torch\.cuda\.is_available\(\) else ["']cpu["'])?\s*\)"""
 )
-_INCIDENTAL = (OURS, "_meta_", "device", "run_name", "save_execute_config")
+_INCIDENTAL = (OURS, "_meta_", "device", "run_name", "save_execute_config", "execute_config")
 
 
 def protect(parser: ConfigParser, config_folder: Path | None, folder: Path | None = None) -> None:
@@ -136,4 +137,4 @@ def make_then(ddp_ext_make: Any, ddp_ext_then: Any, **arguments: Any) -> Any:
 
 
 def _function(name: str, **arguments: Any) -> Config:
-    return {"_target_": name, "_mode_": "callable", **arguments}
+    return {"_target_": name, "_mode_": monai_compat.callable_mode(), **arguments}

@@ -15,16 +15,14 @@ from monai_ddp_ext.bundle import OVERLAY, receipt, shape
 from monai_ddp_ext.bundle.arguments import Arguments
 from monai_ddp_ext.bundle.config import Config, normal, read_config, read_file, references, walk
 from monai_ddp_ext.bundle.shape import OURS
-from monai_ddp_ext.devices import Placement
+from monai_ddp_ext.compat.monai import TRACKING_KEYS
+from monai_ddp_ext.devices import Placement, within_reach
 from monai_ddp_ext.diagnose.root_cause import Verdict
 from monai_ddp_ext.launch import Job, Report, supervise
 from monai_ddp_ext.lock import locked
 from monai_ddp_ext.options import Options, suggest
 
 logger = logging.getLogger(__name__)
-
-# What `--tracking mlflow` adds to a config.
-TRACKING_KEYS = ("output_dir", "tracking_uri", "experiment_name", "run_name", "save_execute_config", "is_not_rank0")
 
 _NEVER_TRAINED = Verdict(
     cause="exception",
@@ -69,6 +67,7 @@ class BundleTraining:
 
     def run(self, placement: Placement, elsewhere: str, env: Mapping[str, str] | None = None) -> Report:
         """Train. `elsewhere` says how to choose another folder, for when this one is in use."""
+        placement = within_reach(placement)
         if placement.workers > 1:
             shape.check_divisible(self.config)
         env = dict(env or {})

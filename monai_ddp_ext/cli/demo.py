@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from monai_ddp_ext.compat.system import why_unsupervised
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.label import require_monailabel
 
@@ -21,6 +22,8 @@ def command(studies: Path | None, out: Path) -> None:
     require_monailabel()
     if missing := [name for name in _NEEDS if find_spec(name) is None]:
         raise UsageError(f"The demo needs more packages. Run: pip install {' '.join(missing)}")
+    if reason := why_unsupervised():
+        raise UsageError(f"The demo restarts two supervised workers, and cannot because {reason}. Use Linux or WSL 2.")
     started = time.monotonic()
 
     def say(text: str) -> None:

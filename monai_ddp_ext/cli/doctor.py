@@ -48,6 +48,7 @@ def command(folder: Path, stores: tuple[str, ...], gpus: str, as_json: bool) -> 
 
 
 def _examine(folder: Path, stores: tuple[str, ...], gpus: str) -> Iterator["Finding"]:
+    from monai_ddp_ext.compat.system import why_unsupervised
     from monai_ddp_ext.devices import Placement, choose, inventory
     from monai_ddp_ext.diagnose.preflight import Finding, cheap_checks
     from monai_ddp_ext.launch import checkup
@@ -64,6 +65,10 @@ def _examine(folder: Path, stores: tuple[str, ...], gpus: str) -> Iterator["Find
     yield backend
     if backend.level == "error":
         yield Finding("all_reduce", "warning", "Not tried, because of the back end.")
+        return
+    if reason := why_unsupervised():
+        lacks = "Training runs on one worker, with no restarts and no hang detection. Linux and WSL 2 have those."
+        yield Finding("supervision", "warning", f"Not available, because {reason}. {lacks}")
         return
     # Workers cannot share a GPU, so a single GPU is tried alone, and the pair on the CPU.
     trials = [placement.limit(2)] * bool(placement.gpus) + [Placement.cpu(2)] * (len(placement.gpus) < 2)

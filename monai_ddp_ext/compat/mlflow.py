@@ -1,10 +1,12 @@
 """MLflow 2.15 and later, and the SQLAlchemy under it."""
 
 import os
+from functools import cache
 
 from monai_ddp_ext.compat import monai
 from monai_ddp_ext.compat.installed import version
 from monai_ddp_ext.compat.private import PrivateNames
+from monai_ddp_ext.compat.system import IS_WINDOWS
 
 SCHEMA = PrivateNames("mlflow", "Creating an MLflow database", "mlflow.store.db.utils:_initialize_tables")
 DATASET_LOG = PrivateNames("mlflow", "Logging datasets to MLflow", "mlflow.data.dataset:Dataset._to_mlflow_entity")
@@ -18,6 +20,11 @@ def refuses_file_stores() -> bool:
 
 def reads_mlflow_3_records() -> bool:
     return version("mlflow") >= (3,)
+
+
+@cache
+def allows_colons_in_keys() -> bool:
+    return not IS_WINDOWS and not (2,) <= version("mlflow") < (2, 16)
 
 
 def unquotes_database_paths() -> bool:

@@ -1,9 +1,16 @@
 """MONAI 1.3 and later."""
 
 import inspect
+from functools import cache
 
 from monai_ddp_ext.compat.installed import version
 from monai_ddp_ext.compat.private import PrivateNames
+
+# What `--tracking mlflow` adds to a config. 1.3.0 has `execute_config` in place of `save_execute_config`.
+TRACKING_KEYS = (
+    *("output_dir", "tracking_uri", "experiment_name", "run_name", "is_not_rank0"),
+    *("save_execute_config", "execute_config"),
+)
 
 _MLFLOW = "monai.handlers:MLFlowHandler"
 
@@ -31,6 +38,12 @@ ALGO = PrivateNames(
     "monai.apps.auto3dseg:BundleAlgo._create_cmd",
     "monai.apps.auto3dseg:BundleAlgo._run_cmd",
 )
+
+
+@cache
+def callable_mode() -> str:
+    """The `_mode_` with which a config's component becomes a function."""
+    return "callable" if version("monai") >= (1, 3, 1) or not any(version("monai")) else "partial"
 
 
 def refuses_file_stores() -> bool:

@@ -34,7 +34,7 @@ class PrivateNames:
         return not missing
 
     def missing(self, instance: object = None) -> list[str]:
-        return [name for name in self.names if not (_exists(name) if ":" in name else hasattr(instance, name))]
+        return [name for name in self.names if not (_exists(name) if ":" in name else _holds(instance, name))]
 
     def _explain(self, missing: list[str]) -> str:
         installed = f"{self.library} {version_text(self.library)}".strip()
@@ -42,6 +42,11 @@ class PrivateNames:
             f"{installed} has no {', '.join(name.replace(':', '.') for name in missing)}. Upgrade monai-ddp-ext, or "
             f"run: pip install '{self.library}=={SUPPORTED[self.library].newest}.*'"
         )
+
+
+def _holds(instance: object, name: str) -> bool:
+    """Not `hasattr`: Ignite's metrics make up any attribute that they are asked for."""
+    return name in getattr(instance, "__dict__", ()) or hasattr(type(instance), name)
 
 
 def _exists(name: str) -> bool:

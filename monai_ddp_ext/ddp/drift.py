@@ -60,7 +60,9 @@ class DriftCheck:
             self._copied.synchronize()
         ranks = self._link.gather(sums.numpy())()
         allowed = _TOLERANCE * np.nan_to_num(np.abs(ranks[0]), posinf=0).sum(axis=1, keepdims=True)
-        apart = ~np.isclose(ranks, ranks[0], rtol=0, atol=allowed, equal_nan=True).all(axis=2)
+        with np.errstate(invalid="ignore"):  # Not np.isclose, which in NumPy 1 takes only one tolerance.
+            close = (np.abs(ranks - ranks[0]) <= allowed) | (ranks == ranks[0]) | (np.isnan(ranks) & np.isnan(ranks[0]))
+        apart = ~close.all(axis=2)
         if apart.any():
             names = [self._names[index] for index in np.flatnonzero(apart.any(axis=0)).tolist()]
             raise WeightsDiverged(

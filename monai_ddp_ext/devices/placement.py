@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from monai_ddp_ext.compat.system import why_unsupervised
 from monai_ddp_ext.devices.gpus import MASK, ORDER, Gpu
 from monai_ddp_ext.devices.ranks import BACKEND, DEVICE
 
@@ -56,3 +57,8 @@ class Placement:
         if not self.gpus:
             return f"{workers} on the CPU"
         return f"{workers} on GPU{'s' * (self.workers > 1)} {', '.join(str(gpu.index) for gpu in self.gpus)}"
+
+
+def within_reach(placement: Placement) -> Placement:
+    """As many of its workers as this system can run: one, where they cannot be supervised."""
+    return placement.limit(1) if why_unsupervised() else placement

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Literal
 
+from monai_ddp_ext.compat.system import IS_WINDOWS
 from monai_ddp_ext.diagnose import stalls
 from monai_ddp_ext.diagnose.causes import CAUSES, Cause, classify, is_peer_error
 from monai_ddp_ext.diagnose.places import frames_in, place
@@ -21,10 +22,12 @@ _PASSING = re.compile(
     r"|DataLoader worker \(pid.* exited unexpectedly"
 )
 _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
-_FAULT_HANDLER = re.compile(r"Fatal Python error: .*", re.DOTALL)
+_FAULT_HANDLER = re.compile(r"(Fatal Python error|Windows fatal exception): .*", re.DOTALL)
 _NATIVE_FRAME = re.compile(r"(\[rank\d+\]:)?\s*(frame #\d+|Exception raised from|$)")
 # A process is seen to be dead only after its connections have closed, and its peers may be quicker to complain.
 _HEAD_START = {-signal.SIGKILL: 0.5, -signal.SIGBUS: 0.5} if hasattr(signal, "SIGKILL") else {}
+_WINDOWS_EXCEPTIONS = 0xC0000000  # Exit codes from here on, such as 0xC0000005 for an access violation.
+_ENDED_ON_WINDOWS = (1, 15)  # The exit codes that Task Manager and psutil give their victim.
 _SAME_STEPS = "Every worker must run the same number of steps and make the same collective calls."
 
 
@@ -204,7 +207,7 @@ def _from_exit(record: WorkerRecord, words: str) -> Verdict:
     """A worker that died without a Python error."""
     code = record.exit_code or 0
     # A shell between us and the script reports a signal as 128 plus its number.
-    number = -code if code < 0 else code - 128 if 128 < code < 128 + 32 else None
+    number = -code if code < 0 else code - 128 if 128 < code < 128 + 32 and not IS_WINDOWS else None
     name = signal_name(number) if number else None
     evidence = (
         f"It got {name} (signal {number}: {signal.strsignal(number)})." if number else f"It exited with code {code}."
@@ -218,7 +221,7 @@ def _from_exit(record: WorkerRecord, words: str) -> Verdict:
         remedy = "A user, a scheduler or a closed terminal sends this signal. Start the job again."
         return Verdict("killed", f"ended by {name}", record.rank, evidence, remedy)
 
-    dump = _FAULT_HANDLER.search(record.stderr) if number else None
+    dump = _FAULT_HANDLER.search(record.stderr) if number or code >= _WINDOWS_EXCEPTIONS else None
     frames = frames_in(dump[0]) if dump else []
     at = f"\nat {where}" if (where := place(frames[::-1])) else ""
     if name == "SIGBUS":
@@ -228,11 +231,15 @@ def _from_exit(record: WorkerRecord, words: str) -> Verdict:
         return Verdict.of(cause, record.rank, f"{_telling_line(words, cause)}\n{evidence}{at}")
     if last := _telling_line(words):
         evidence += f" Its last words: {last}"
-    if number:
+    if number or code >= _WINDOWS_EXCEPTIONS:
         remedy = "This is a crash in compiled code. If it recurs at the same line, check that library and its input."
-        return replace(Verdict.of("killed", record.rank, evidence + at), summary=f"crashed with {name}", remedy=remedy)
+        summary = f"crashed with {name or f'Windows exception 0x{code:X}'}"
+        return replace(Verdict.of("killed", record.rank, evidence + at), summary=summary, remedy=remedy)
     if "Traceback (most recent call last)" in words:
         return Verdict.of("exception", record.rank, evidence)
+    if IS_WINDOWS and code in _ENDED_ON_WINDOWS:
+        remedy = "Task Manager, taskkill and other programs end a process in this way. Start the job again."
+        return Verdict("killed", "ended from outside", record.rank, evidence, remedy)
     return replace(Verdict.of("unknown", record.rank, evidence), remedy="Look at this worker's output for the reason.")
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from monai_ddp_ext.compat.mlflow import allows_colons_in_keys
+
 MAX_KEY = 250  # MLflow's limit
 MAX_ELEMENTS = 1000  # more is an image, not a score for each class
 
@@ -18,7 +20,8 @@ Number = float | Callable[[], float]
 @lru_cache(maxsize=4096)
 def metric_key(name: str) -> str:
     """`name`, with `_` for whatever MLflow does not allow in a key."""
-    parts = re.sub(r"[^/\w.\- :]", "_", name)[:MAX_KEY].split("/")
+    forbidden = r"[^/\w.\- :]" if allows_colons_in_keys() else r"[^/\w.\- ]"
+    parts = re.sub(forbidden, "_", name)[:MAX_KEY].split("/")
     key = "/".join(part if part.strip(".") else "_" for part in parts)
     return re.sub(r"^\.\.", "_.", key)[:MAX_KEY]
 

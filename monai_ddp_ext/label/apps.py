@@ -35,11 +35,13 @@ def _sample_apps() -> dict[str, Path]:
     require_monailabel()
     import monailabel
 
-    # Installed for everyone, installed for one user, or run from MONAI Label's source.
+    # Installed for everyone, for one user, run from MONAI Label's source, or where uv leaves its wheel's data.
+    beside = Path(monailabel.__path__[0]).parent
     roots = (
         Path(sys.prefix, "monailabel"),
         Path(site.getuserbase(), "monailabel"),
-        Path(monailabel.__path__[0]).parent,
+        beside,
+        *beside.glob("monailabel*.data/data/monailabel"),
     )
     return {main.parent.name: main.parent for root in roots for main in sorted(root.glob("sample-apps/*/main.py"))}
 

@@ -7,7 +7,7 @@ from typing import Any
 from monailabel.utils.others.generic import name_to_device
 from pydantic import BaseModel, Field, ValidationError
 
-from monai_ddp_ext.devices import Placement, choose, inventory
+from monai_ddp_ext.devices import Placement, choose, inventory, within_reach
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.label.conf import parse_switch
 from monai_ddp_ext.label.host import reclaim_gpu_mask
@@ -49,7 +49,7 @@ def place(request: Mapping[str, Any], options: Options) -> Placement:
         gpus = "cpu"
     elif machine.gpus and device and not multi_gpu and gpus in (None, "", "all"):
         gpus = name_to_device(device).partition(":")[2]
-    return choose(machine, gpus=gpus, workers=options.workers, multi_gpu=multi_gpu)
+    return within_reach(choose(machine, gpus=gpus, workers=options.workers, multi_gpu=multi_gpu))
 
 
 def fit_to_cases(placement: Placement, cases: int) -> Placement:

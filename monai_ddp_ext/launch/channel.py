@@ -12,6 +12,9 @@ CHANNEL = "MONAI_DDP_CHANNEL"
 STATE_DIR = "MONAI_DDP_STATE_DIR"
 JOB_MARK = "MONAI_DDP_JOB"
 SETUP = "MONAI_DDP_SETUP"
+# Without supervision: the file that takes the place of the socket, and the process that the worker must not outlive.
+MESSAGE_FILE = "MONAI_DDP_MESSAGE_FILE"
+PARENT = "MONAI_DDP_PARENT"
 LARGEST_MESSAGE = 2**17
 
 Message = dict[str, Any]
@@ -40,7 +43,12 @@ def inherited() -> socket.socket | None:
     return None
 
 
-def post(end: socket.socket, **message: Any) -> None:
-    """Send one datagram. Nobody ever waits for a reader that has stopped or gone."""
+def post(end: socket.socket | Path, **message: Any) -> None:
+    """Send one datagram, or add one line to a file. Nobody ever waits for a reader that has stopped or gone."""
+    data = json.dumps(message, ensure_ascii=False).encode(errors="backslashreplace")
     with suppress(OSError):
-        end.send(json.dumps(message, ensure_ascii=False).encode(errors="backslashreplace"), socket.MSG_DONTWAIT)
+        if isinstance(end, Path):
+            with end.open("ab") as file:
+                file.write(data + b"\n")
+        else:
+            end.send(data, socket.MSG_DONTWAIT)

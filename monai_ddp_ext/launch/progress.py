@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from functools import cache
+from pathlib import Path
 
 from monai_ddp_ext.launch import channel
 
@@ -22,14 +23,19 @@ def beat(phase: str) -> None:
     _count += 1
     now = time.monotonic()
     if now >= _next_message or phase != _phase:
-        _phase, _next_message = phase, now + _SECONDS_BETWEEN_MESSAGES
-        if end := supervisor():
+        is_new, _phase, _next_message = phase != _phase, phase, now + _SECONDS_BETWEEN_MESSAGES
+        if end := supervisor() or (message_file() if is_new else None):
             channel.post(end, kind="beat", phase=str(phase), count=_count)
 
 
 def attempt() -> int:
     """How often this job has been restarted: 0 on the first try, and unsupervised."""
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0) if channel.JOB_MARK in os.environ else 0
+
+
+def message_file() -> Path | None:
+    """Where a worker without supervision leaves its phase and its error, for the report."""
+    return Path(os.environ[channel.MESSAGE_FILE]) if channel.MESSAGE_FILE in os.environ else None
 
 
 @cache

@@ -6,8 +6,11 @@ import time
 from types import FrameType
 from typing import Any
 
+from monai_ddp_ext.compat.system import IS_WINDOWS
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.launch.job import Job
+
+_POSIX_ONLY = ("SIGHUP", "SIGQUIT")
 
 
 class StopRequests:
@@ -36,11 +39,11 @@ class StopRequests:
             time.sleep(0.02)
 
     def __enter__(self) -> "StopRequests":
-        numbers = [_number(name) for name in self._job.stop_signals]
+        numbers = [_number(name) for name in self._job.stop_signals if not (IS_WINDOWS and name in _POSIX_ONLY)]
         if threading.current_thread() is threading.main_thread():
             for number in numbers:
                 previous = signal.getsignal(number)
-                under_nohup = number == signal.SIGHUP and previous == signal.SIG_IGN
+                under_nohup = number == getattr(signal, "SIGHUP", None) and previous == signal.SIG_IGN
                 if previous is not None and not under_nohup and number not in self._previous:
                     self._previous[number] = signal.signal(number, self._note)
         return self
@@ -59,6 +62,6 @@ class StopRequests:
 
 def _number(name: str) -> int:
     number = getattr(signal.Signals, "SIG" + name.strip().upper().removeprefix("SIG"), None)
-    if number in (None, signal.SIGKILL, signal.SIGSTOP):
+    if number is None or number.name in ("SIGKILL", "SIGSTOP"):
         raise UsageError(f"'{name}' is not a signal that can be handled. Use names such as SIGTERM,SIGUSR1.")
-    return int(number or 0)
+    return int(number)

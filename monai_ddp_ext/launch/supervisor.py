@@ -9,17 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from monai_ddp_ext.devices import Placement, inventory
+from monai_ddp_ext.compat.system import why_unsupervised
+from monai_ddp_ext.devices import Placement, inventory, within_reach
 from monai_ddp_ext.diagnose.preflight import cheap_checks
 from monai_ddp_ext.diagnose.records import Outcome
 from monai_ddp_ext.diagnose.report import Attempt, Report
 from monai_ddp_ext.diagnose.root_cause import Verdict, root_cause, stopped
-from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.launch import channel, retry
 from monai_ddp_ext.launch.agent_link import PAUSE_AFTER_SIGNAL, AgentLink
 from monai_ddp_ext.launch.job import Job
 from monai_ddp_ext.launch.state_dir import StateDir
 from monai_ddp_ext.launch.stopping import StopRequests
+from monai_ddp_ext.launch.unsupervised import Unsupervised
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +30,10 @@ _RUN_STATUS: dict[str, Any] = {"finished": "FINISHED", "failed": "FAILED", "stop
 def supervise(job: Job) -> Report:
     """Run the job and write its report. A job that fails is returned; one that cannot be started raises `UsageError`.
 
-    Any thread may call this. The environment is never changed, and signal handlers are put back.
+    Any thread may call this. The environment is never changed, and signal handlers are put back. Where the
+    agent cannot run, as on Windows, the job gets one worker and one attempt.
     """
-    if os.name != "posix":
-        raise UsageError("Supervised training needs Linux. On Windows, use WSL 2 or a container.")
+    job = replace(job, placement=within_reach(job.placement))
     with ExitStack() as cleanup:
         stop = cleanup.enter_context(StopRequests(job))
         folder = StateDir(job.state_dir)
@@ -47,7 +48,7 @@ def _attempt_until_done(job: Job, folder: StateDir, stop: StopRequests) -> Repor
         with suppress(AttributeError, OSError, ValueError):
             stream.flush()
     env, report, restarts = environment(job, folder.path), Report(), 0
-    agent = AgentLink(job, env)
+    agent = Unsupervised(job, env) if why_unsupervised() else AgentLink(job, env)
     try:
         if obstacle := _check_machine(job, folder.path):
             return report.after(Attempt(time.time(), 0, obstacle, ()))

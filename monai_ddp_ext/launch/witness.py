@@ -24,7 +24,6 @@ def stack_signal() -> int:
 
 
 def start(end: socket.socket) -> None:
-    faulthandler.enable(2, all_threads=False)
     faulthandler.register(stack_signal(), 2, all_threads=False)
     threading.Thread(target=_answer, args=(end,), name="monai-ddp witness", daemon=True).start()
     channel.post(end, kind="ready")

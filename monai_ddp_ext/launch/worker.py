@@ -2,6 +2,7 @@
 
 import atexit
 import builtins
+import faulthandler
 import os
 import pkgutil
 import runpy
@@ -11,15 +12,22 @@ import time
 from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import ModuleType, TracebackType
 
 from monai_ddp_ext.launch import channel, progress, witness
 
 
 def main() -> None:
-    pid, end = os.getpid(), progress.supervisor()
-    assert end, "a worker is started by the agent"
-    witness.start(end)
+    pid, end = os.getpid(), progress.supervisor() or progress.message_file()
+    assert end, "a worker is started by `supervise`"
+    faulthandler.enable(2, all_threads=False)
+    if isinstance(end, Path):
+        from monai_ddp_ext.launch.unsupervised import end_with_parent
+
+        end_with_parent()
+    else:
+        witness.start(end)
     atexit.register(_let_gloo_finish)
     try:
         _run(sys.argv[1:])

@@ -6,11 +6,12 @@ import os
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from monai_ddp_ext.atomic import sync_folder
+from monai_ddp_ext.compat.system import RENAMES_OPEN_FILES, replace_file
 from monai_ddp_ext.tracking.fixes import Fix, MakeFolder, MendMetric, Move, Remove, Write
 from monai_ddp_ext.tracking.liveness import await_writers
 from monai_ddp_ext.tracking.points import MetricReader
@@ -88,10 +89,23 @@ class Changer:
         saved = self.session.saved(entry)
         make_folder(saved.parent, like=self.session.folder)
         try:
-            os.link(path, saved, follow_symlinks=False)
-        except OSError:
+            os.link(path, saved, follow_symlinks=not path.is_symlink())
+        except (OSError, NotImplementedError):
             self.session.copy_in(path, entry)
         sync_folder(saved.parent)
+
+    def _swap(self, staged: Path, path: Path, old: BinaryIO, entry: Entry) -> None:
+        """Put `staged` in place. On Windows that closes `old`, and what writers add is then seen in the saved file."""
+        if RENAMES_OPEN_FILES:
+            return os.replace(staged, path)
+        old.close()
+        saved = self.session.saved(entry)
+        if path.samefile(saved):
+            return replace_file(staged, path)
+        # A copy gains nothing that is written later, so it must be whole, and there is no waiting for a writer.
+        if digest(saved) != digest(path):
+            raise Declined("another process has just written it; repair again")
+        os.replace(staged, path)
 
     def _write(self, fix: Write) -> None:
         path = fix.path
@@ -103,7 +117,8 @@ class Changer:
                     raise Declined("another process has just written it; repair again")
                 staged.rename(path)
             return
-        with path.open("rb") as old:
+        with ExitStack() as files:
+            old = files.enter_context(path.open("rb"))
             staged = self._stage([fix.content], path)
             size = os.fstat(old.fileno()).st_size
             with self._journalled("replace", path, size=size, before=digest(path), after=digest(staged)) as entry:
@@ -112,18 +127,20 @@ class Changer:
                 seen = _content(old, len(fix.expected))
                 if seen != fix.expected or not os.path.samestat(os.fstat(old.fileno()), path.stat()):
                     raise Declined("another process has just written it; repair again")
-                staged.replace(path)
+                self._swap(staged, path, old, entry)
+            old = files.enter_context(self.session.saved(entry).open("rb")) if old.closed else old
             # A writer that opened the file just before the swap wrote to the old one, and its version is the newer.
             await_writers(old.fileno())
             if _content(old, len(fix.expected)) != seen:
                 old.seek(0)
-                self._stage(old, path).replace(path)
+                replace_file(self._stage(old, path), path)
 
     def _mend(self, fix: MendMetric) -> None:
         path = fix.path
         if fix.busy:
             raise Declined("its last line is still being written; repair again when the writer has finished")
-        with path.open("rb") as old:
+        with ExitStack() as files:
+            old = files.enter_context(path.open("rb"))
             self.writers_near |= time.time() - os.fstat(old.fileno()).st_mtime < _RECENT_SECONDS
             reader = MetricReader(old, fix.of_model)
             staged = self._stage(reader, path)
@@ -132,12 +149,15 @@ class Changer:
             if reader.points:
                 with self._journalled("replace", path, after=digest(staged), **details) as entry:
                     self._keep(path, entry)
-                    staged.replace(path)
+                    self._swap(staged, path, old, entry)
             else:
                 staged.unlink()
+                if not RENAMES_OPEN_FILES:
+                    old.close()
                 entry = self._remove(path, **details)
-            await_writers(old.fileno())
             saved = self.session.saved(entry)
+            old = files.enter_context(saved.open("rb")) if old.closed else old
+            await_writers(old.fileno())
             if not saved.is_symlink():
                 if os.fstat(old.fileno()).st_size > (copied := saved.stat().st_size):
                     old.seek(copied)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from monai_ddp_ext.compat.system import IS_WINDOWS
 from monai_ddp_ext.errors import UsageError
 
 Location = str | os.PathLike[str]
@@ -42,9 +43,16 @@ def local_path(location: Location) -> Path | None:
         return Path(location)
     text = location if os.path.lexists(location) else location.strip()
     if text[:5].lower() == "file:":
-        path = unquote(urlsplit("file:" + re.sub(r"^//[^/]*", "//", text[5:])).path, errors="surrogateescape")
-        return Path(path[1:] if os.name == "nt" and path[2:3] == ":" else path)
+        if IS_WINDOWS:
+            return _windows_path(unquote(text[5:], errors="surrogateescape"))
+        return Path(unquote(urlsplit("file:" + re.sub(r"^//[^/]*", "//", text[5:])).path, errors="surrogateescape"))
     return None if _SCHEME.match(text) else Path(os.path.expanduser(text))
+
+
+def _windows_path(rest: str) -> Path:
+    """What follows `file:`. A drive may follow any number of slashes, and a host is a file server."""
+    drive = re.match(r"[/\\]*(localhost[/\\])?([a-z]:.*)", rest, re.IGNORECASE)
+    return Path(drive[2] if drive else re.sub(r"^//(localhost)?(?=/)", "", rest))
 
 
 def find_store(location: Location) -> Path:

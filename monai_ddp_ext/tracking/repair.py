@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from monai_ddp_ext.compat.system import RENAMES_OPEN_FILES
 from monai_ddp_ext.errors import DDPExtError
 from monai_ddp_ext.tracking.changes import Changer, Declined, carry_late_points, late_entries
 from monai_ddp_ext.tracking.check import read_all
@@ -109,6 +110,8 @@ class _Repair:
             reason = str(refusal)
         except OSError as failure:
             reason = f"could not be changed: {failure.strerror or failure}"
+            if isinstance(failure, PermissionError) and not RENAMES_OPEN_FILES:
+                reason += "; close any program that has it open, and repair again"
             self._interrupted |= not isinstance(failure, PermissionError | FileNotFoundError)
         if fixes and not reason:
             self._report.repaired += findings

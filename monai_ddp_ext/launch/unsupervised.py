@@ -1,0 +1,141 @@
+"""One attempt of one worker as a plain subprocess, where the agent cannot run.
+
+The agent needs POSIX signals, process groups and inherited sockets. Without them there is one worker, no restart and no
+hang detection. The worker leaves its error in a file, so the report still names the cause.
+"""
+
+import json
+import logging
+import os
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+import uuid
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from monai_ddp_ext.compat.system import why_unsupervised
+from monai_ddp_ext.devices.gpus import MASK
+from monai_ddp_ext.diagnose.records import Ending, Outcome, Raised, WorkerRecord
+from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.launch import channel, processes
+from monai_ddp_ext.launch.job import Job
+from monai_ddp_ext.launch.ranks import NodeRanks, worker_variables
+from monai_ddp_ext.launch.stopping import StopRequests
+
+logger = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+_KEPT_BYTES = 2**15
+_FLAGS_FOR_ONE_NODE = ("--standalone", "--nnodes=1", "--nnodes=1:1")
+
+
+class Unsupervised:
+    """Stands in for `AgentLink`."""
+
+    is_usable = True
+
+    def __init__(self, job: Job, env: dict[str, str]) -> None:
+        if flags := [flag for flag in job.torchrun if flag not in _FLAGS_FOR_ONE_NODE]:
+            raise UsageError(
+                f"{', '.join(flags)} cannot be used without supervision ({why_unsupervised()}). Leave it out to train "
+                "on one worker, or use Linux or WSL 2."
+            )
+        self._env, self._mark, self._stderr = env, uuid.uuid4().hex, b""
+        _say_what_is_missing()
+
+    def run(self, job: Job, attempt: int, may_restart: bool, stop: StopRequests) -> Outcome:
+        entry = channel.python_command("monai_ddp_ext.launch.worker") if job.python else []
+        record = WorkerRecord(0, host=socket.gethostname(), device=job.placement.device_name(0))
+        with tempfile.TemporaryDirectory(prefix="monai-ddp-", ignore_cleanup_errors=True) as folder:
+            messages, started = Path(folder, "messages"), time.monotonic()
+            messages.touch()
+            env = self._environment(job, messages)
+            worker = subprocess.Popen([*entry, *map(str, job.argv)], env=env, cwd=job.cwd, stderr=subprocess.PIPE)
+            copier = threading.Thread(target=self._pass_on, args=(worker.stderr,), daemon=True)
+            copier.start()
+            self._wait(worker, job, stop)
+            copier.join(5)
+            for line in messages.read_bytes().splitlines():
+                with suppress(ValueError):  # The worker may have been killed in mid-line.
+                    _take(record, json.loads(line))
+        record.pid, record.exit_code, record.ended_by_us = worker.pid, worker.returncode, bool(stop.signal)
+        record.ended, record.seconds = time.time(), round(time.monotonic() - started, 1)
+        record.stderr = self._stderr.decode(errors="replace")
+        ending = Ending("failed" if record.exit_code or record.error else "finished")
+        return Outcome([record], [Ending("stopped", stop.signal) if stop.signal else ending], can_meet_again=False)
+
+    def close(self) -> None:
+        processes.kill_all(lambda: processes.marked(self._mark))
+
+    def _environment(self, job: Job, messages: Path) -> dict[str, str]:
+        with socket.create_server((_LOOPBACK, 0)) as probe:
+            master = probe.getsockname()
+        env = {**self._env, **job.placement.environment(0, job.show_spare_gpus)}
+        env |= worker_variables(NodeRanks(), master, self._mark, attempt=0, max_restarts=0)[0]
+        if env.get(MASK) == "":
+            env[MASK] = "-1"  # Windows takes an empty variable for none.
+        return env | {
+            channel.JOB_MARK: f"{env.get(channel.JOB_MARK, '')} {self._mark}".strip(),
+            channel.MESSAGE_FILE: str(messages),
+            channel.PARENT: str(os.getpid()),
+            "TORCHELASTIC_USE_AGENT_STORE": "False",
+            "USE_LIBUV": "0",  # torch for Windows is built without it.
+        }
+
+    def _wait(self, worker: "subprocess.Popen[bytes]", job: Job, stop: StopRequests) -> None:
+        while worker.poll() is None and not stop.signal:
+            time.sleep(0.05)
+        if worker.poll() is None and stop.signal and os.name == "posix":  # On Windows, Ctrl-C has reached it too.
+            worker.send_signal(stop.signal)
+        deadline = time.monotonic() + job.stop_timeout
+        while worker.poll() is None and not stop.is_urgent and time.monotonic() < deadline:
+            time.sleep(0.05)
+        worker.kill()
+        worker.wait()
+        self.close()
+
+    def _pass_on(self, stream: IO[bytes]) -> None:
+        """A crash in compiled code leaves its cause only in the error stream."""
+        with stream:
+            while data := os.read(stream.fileno(), 2**16):
+                self._stderr = (self._stderr + data)[-_KEPT_BYTES:]
+                with suppress(OSError):
+                    while data:
+                        data = data[os.write(2, data) :]
+
+
+def _take(record: WorkerRecord, message: channel.Message) -> None:
+    if message["kind"] == "error":
+        record.error = Raised.from_dict(message["error"])
+    elif message["kind"] == "beat":
+        record.phase, record.beats = message["phase"], message["count"]
+
+
+@cache
+def _say_what_is_missing() -> None:
+    logger.warning(
+        "Training on one worker without supervision, because %s: a crash is not restarted, and a hang is not noticed. "
+        "Asking for the same training again resumes it. For several GPUs and restarts, use Linux or WSL 2.",
+        why_unsupervised(),
+    )
+
+
+def end_with_parent() -> None:
+    """In the worker. An orphan would go on writing to a folder whose lock has been freed."""
+    parent = psutil.Process(int(os.environ.pop(channel.PARENT)))
+
+    def watch() -> None:
+        with suppress(psutil.Error):
+            while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.25)
+        processes.kill_all(processes.descendants)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="monai-ddp parent watch", daemon=True).start()

@@ -1,6 +1,7 @@
 """The package as users get it: built, installed and run outside the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib.metadata import distribution, version
@@ -8,9 +9,12 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from monai_ddp_ext import __version__
+from monai_ddp_ext.compat.installed import SUPPORTED, release
 from tests.bundle import toy
+from tests.stacks import stacks
 
 ROOT = Path(__file__).parents[1]
 
@@ -83,6 +87,20 @@ def test_no_requirement_would_change_a_version_that_monai_label_has():
         assert version(each.name) in each.specifier
         pins = [limit.version for limit in labels.get(each.name, each).specifier if limit.operator == "=="]
         assert all(pin in each.specifier for pin in pins), each
+
+
+def test_the_declared_versions_are_those_that_are_run():
+    declared = dict(re.findall(r'"([\w-]+)>=([\d.]+)"', (ROOT / "pyproject.toml").read_text()))
+    newest = (ROOT / "requirements" / "stack.txt").read_text().split()
+    run = [dict(pin.split("==") for pin in pins if "==" in pin) for _, pins in (*stacks().values(), ("", newest))]
+    assert {name: Version(run[0][name]) for name in declared} == {name: Version(v) for name, v in declared.items()}
+    for name in SUPPORTED.keys() - {"monailabel"}:
+        series = release(SUPPORTED[name].newest)
+        assert SUPPORTED[name].oldest == declared[name]
+        assert max(release(pins[name]) for pins in run)[: len(series)] == series
+    first, last = (release(each)[1] for each in SUPPORTED["torch"][:2])
+    assert {release(pins["torch"])[1] for pins in run} == set(range(first, last + 1))
+    assert {python for python, _ in stacks().values()} == {"3.10", "3.11", "3.12", "3.13"}
 
 
 @pytest.fixture

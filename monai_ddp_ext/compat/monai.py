@@ -17,7 +17,7 @@ _MLFLOW = "monai.handlers:MLFlowHandler"
 MLFLOW_HANDLER = PrivateNames(
     "monai",
     "monai_ddp_ext's MLFlowHandler",
-    *(f"{_MLFLOW}.{name}" for name in ("_default_iteration_log", "_log_metrics", "_log_params", "_parse_artifacts")),
+    *(f"{_MLFLOW}.{name}" for name in ("_default_iteration_log", "_log_metrics", "_parse_artifacts")),
 )
 DATASET_LOG = PrivateNames(
     "monai",

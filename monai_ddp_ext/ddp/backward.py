@@ -45,6 +45,8 @@ class BackwardListener(ABC):
         self.task = current_task()
         if not self._open and not self._relays:
             self.started()
+        if self.task == NO_TASK:  # Older torch runs a compiled backward pass outside any task, so it has no end.
+            return self.failed()
         remove_hooks(self._relays)
         task = _tasks.get(self.task)
         if task is None:

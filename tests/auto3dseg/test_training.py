@@ -13,6 +13,7 @@ import yaml
 from monai.apps.auto3dseg import AutoRunner, export_bundle_algo_history
 
 from monai_ddp_ext.auto3dseg import algos
+from monai_ddp_ext.compat.mlflow import refuses_file_stores
 from monai_ddp_ext.errors import TrainingFailed, UsageError
 from tests.auto3dseg.helping import (
     SPARE_HEAD,
@@ -69,6 +70,7 @@ def test_stock_dies_of_a_killed_worker_and_counts_as_trained(stock, tmp_path):
     assert [run.info.status for run in runs_in(tmp_path / "tissue_0" / "model" / "mlruns")] == ["RUNNING"]
 
 
+@pytest.mark.end_to_end
 def test_ours_finishes_with_all_three_and_ensembles(analysis, tmp_path):
     work = tmp_path / "my work, 1"
     damaged_store(tmp_path / "mlruns")
@@ -83,7 +85,7 @@ def test_ours_finishes_with_all_three_and_ensembles(analysis, tmp_path):
     assert after == checksums(tmp_path, attempt=1, rank=1)
     assert (after[0], len(after)) == (before[4], 1 + 2), "only the last epoch is trained again, from its own start"
 
-    earlier, ours = runs_in(tmp_path / "mlflow.db")
+    earlier, ours = runs_in(tmp_path / ("mlflow.db" if refuses_file_stores() else "mlruns"))
     assert earlier.steps == {"val/acc": [0]}
     assert (ours.info.status, ours.steps) == ("FINISHED", {"train/loss": [0, 1, 2], "val/acc": [0, 1, 2]})
     assert ours.data.tags["ddp.unused"] == "spare.weight, spare.bias"
@@ -160,6 +162,7 @@ def test_a_template_with_other_habits_is_tracked_but_not_trained_twice_over(anal
     assert [path.parts[-3] for path in scripts.glob("mlruns/**/note.txt")] == [outer.info.run_id]
 
 
+@pytest.mark.end_to_end
 def test_a_refused_training_leaves_a_trained_algo_trained(analysis, tmp_path):
     algo = generate(tmp_path, algos(TEMPLATES, store="check"), analysis)
     damaged_store(tmp_path / "tissue_0" / "model" / "mlruns")

@@ -9,11 +9,14 @@ import pytest
 import torch
 
 from monai_ddp_ext.bundle import OVERLAY
+from monai_ddp_ext.compat.installed import version
 from monai_ddp_ext.demo.history import OLD_RUN, read_runs, store_uri, write_damaged_store
 from monai_ddp_ext.tracking import check_store
 from tests.bundle import toy
 from tests.bundle.tissue import copy_bundle
 from tests.conftest import older_is_extended
+
+pytestmark = pytest.mark.end_to_end
 
 BOTH = "['configs/train.json','configs/multi_gpu_train.json']"
 
@@ -25,6 +28,12 @@ def call(folder, env, *words):
         list(map(str, words)), cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
     return done.returncode, done.stdout
+
+
+def default_runs(bundle):
+    """The default store depends on MONAI's version."""
+    database = bundle / "eval" / "mlruns.db"
+    return read_runs(f"sqlite:///{database}" if database.exists() else store_uri(database.parent))
 
 
 @pytest.fixture
@@ -52,7 +61,7 @@ def test_a_damaged_store_unused_parameters_and_a_killed_worker_at_once(bundle, s
     assert (old.name, new.status) == (OLD_RUN, "FINISHED")
     assert [step for step, _ in new.curves["train_loss"]] == [1, 2, 3, 4, 5, 6]
     assert [step for step, _ in new.curves["val_mean_dice"]] == [1, 2, 3]
-    assert "cross_attn" in new.tags["ddp.unused"]
+    assert ("cross_attn" in new.tags["ddp.unused"]) == (version("monai") >= (1, 4))  # when UNETR got those layers
     assert not any(name.startswith("module.") for name in torch.load(bundle / "models" / "model.pt"))
     assert not (bundle / "eval" / "ddp_ext" / "resume").exists()
 
@@ -63,7 +72,7 @@ def test_the_overlay_under_plain_torchrun(bundle):
         bundle, os.environ, *toy.TORCHRUN, "--config_file", files, "--epochs", 2, "--tracking", "mlflow"
     )
     assert code == 0, output
-    (run,) = read_runs(f"sqlite:///{bundle}/eval/mlruns.db")
+    (run,) = default_runs(bundle)
     assert (run.status, len(run.curves["train_loss"]), len(run.curves["val_mean_dice"])) == ("FINISHED", 4, 2)
 
 
@@ -94,8 +103,7 @@ def test_default_tracking_of_flat_keys_without_a_multi_gpu_config(tmp_path, stac
         "mlflow",
     )
     assert code == 0, output
-    database = tmp_path / "eval" / "mlruns.db"
-    (run,) = read_runs(f"sqlite:///{database}" if database.exists() else store_uri(database.parent))
+    (run,) = default_runs(tmp_path)
     assert (run.status, len(run.curves["train_loss"]), len(run.curves["error"])) == ("FINISHED", 3, 3)
 
 

@@ -15,6 +15,8 @@ from monai_ddp_ext.devices import Gpu, Inventory
 from tests.launch.commands import running
 from tests.launch.conftest import write_script
 
+pytestmark = pytest.mark.end_to_end
+
 RUN = [sys.executable, "-m", "monai_ddp_ext", "run"]
 
 

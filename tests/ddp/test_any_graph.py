@@ -11,6 +11,8 @@ from monai_ddp_ext.ddp.pinned import WrongMode
 from tests.ddp.graphs import FEATURES, TINY_BUCKETS, train
 from tests.ddp.running import ranks, succeed
 
+pytestmark = pytest.mark.end_to_end
+
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 auto = partial(AutoDDP, bucket_cap_mb=TINY_BUCKETS)

@@ -16,6 +16,8 @@ from monai_ddp_ext.ddp.drift import WeightsDiverged
 from tests.ddp.graphs import TINY_BUCKETS, gradients
 from tests.ddp.running import ranks
 
+pytestmark = pytest.mark.end_to_end
+
 
 def layers(seed=0, middle=nn.Tanh):
     torch.manual_seed(seed)

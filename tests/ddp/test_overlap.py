@@ -12,6 +12,8 @@ from monai_ddp_ext import AutoDDP
 from monai_ddp_ext.ddp.buckets import MIB, partition
 from tests.ddp.running import ranks
 
+pytestmark = pytest.mark.end_to_end
+
 WIDTH = 512  # a layer is one mebibyte
 
 

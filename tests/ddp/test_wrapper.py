@@ -15,6 +15,7 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from monai_ddp_ext import AutoDDP
+from monai_ddp_ext.compat.installed import version
 from monai_ddp_ext.ddp.drift import PERIOD, WeightsDiverged
 from monai_ddp_ext.ddp.pinned import WrongMode
 from monai_ddp_ext.diagnose.causes import classify
@@ -22,6 +23,8 @@ from monai_ddp_ext.errors import UsageError
 from tests.ddp.graphs import gradients, train
 from tests.ddp.running import ranks
 from tests.ddp.test_loops import batch, layers
+
+pytestmark = pytest.mark.end_to_end
 
 
 def assert_same_on_all_ranks(value):
@@ -35,6 +38,11 @@ def small_unetr():
     return UNETR(1, 2, 32, feature_size=2, hidden_size=12, mlp_dim=12, num_heads=2, spatial_dims=2)
 
 
+def our_log(caplog):
+    return [record.getMessage() for record in caplog.records if record.name.startswith("monai_ddp_ext")]
+
+
+@pytest.mark.skipif(version("monai") < (1, 4), reason="UNETR has had unused parameters since MONAI 1.4")
 @ranks(2)
 def test_unetr_on_meta_tensors_fails_in_stock_ddp_and_trains_here_with_one_line_in_the_log(rank, caplog):
     caplog.set_level(logging.INFO, "monai_ddp_ext")
@@ -49,8 +57,8 @@ def test_unetr_on_meta_tensors_fails_in_stock_ddp_and_trains_here_with_one_line_
     assert_same_on_all_ranks(gradients(model))
     unused = tuple(name for name, gradient in gradients(model.module).items() if gradient is None)
     assert (model.decision.mode, model.decision.unused) == ("static_graph", unused) and unused
-    assert len(caplog.messages) == (rank == 0)
-    for line in caplog.messages:
+    assert len(our_log(caplog)) == (rank == 0)
+    for line in our_log(caplog):
         assert all(words in line for words in ("UNETR", "static_graph", model.decision.reason, *unused))
 
     stock = DistributedDataParallel(small_unetr(), process_group=dist.new_group())
@@ -71,7 +79,7 @@ def test_the_log_speaks_again_when_the_decision_changes(rank, caplog):
         assert model.decision.mode == ("default" if step < 3 else None)
         assert model.decision.unused == (("0.weight", "0.bias") if step < 3 else ())
     if rank == 0:
-        frozen, thawed = caplog.messages
+        frozen, thawed = our_log(caplog)
         assert "No unused parameters. Frozen: 0.weight, 0.bias." in frozen
         assert "more than any of torch's modes: 0.weight, 0.bias got a gradient after being frozen" in thawed
 
@@ -107,7 +115,8 @@ def test_buffers_and_ignored_parameters_can_stay_local(rank):
 @ranks(2)
 def test_gradients_keep_their_layout_and_are_not_overwritten_later(rank):
     network = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
-    network.phase = nn.Parameter(torch.ones(3, dtype=torch.complex64))
+    # Older torch's own DDP cannot broadcast complex parameters over gloo.
+    network.phase = nn.Parameter(torch.ones(3, dtype=torch.complex64 if version("torch") >= (2, 10) else None))
     network.steps = nn.Parameter(torch.zeros(1, dtype=torch.int64), requires_grad=False)
     network.empty = nn.Parameter(torch.zeros(0))
     model, kept = AutoDDP(network), []

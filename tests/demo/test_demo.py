@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
+from monai_ddp_ext.compat.mlflow import refuses_file_stores
 from monai_ddp_ext.demo.cases import check_cases, cut_cases
 from monai_ddp_ext.demo.history import OLD_RUN, read_runs, store_uri
 from monai_ddp_ext.errors import UsageError
 from tests.conftest import older_is_extended
 
 
+@pytest.mark.end_to_end
 @older_is_extended
 def test_the_demo_learns_past_a_damaged_store_and_a_killed_worker(tmp_path, stack_env):
     arguments = []
@@ -24,7 +26,7 @@ def test_the_demo_learns_past_a_damaged_store_and_a_killed_worker(tmp_path, stac
     assert (tmp_path / "demo" / "demo.png").read_bytes().startswith(b"\x89PNG")
 
     (folder,) = tmp_path.glob("demo/run_*/brain_tissue/model/brain_tissue/train_01")
-    assert (folder / "mlflow.db").exists() is not bool(arguments)  # The older stack keeps its file store.
+    assert (folder / "mlflow.db").exists() is (refuses_file_stores() and not arguments)
     assert (folder / "mlruns.quarantine").is_dir()
     old, new = read_runs(store_uri(folder))
     assert (old.name, len(old.curves["train_mean_dice"])) == (OLD_RUN, 5)

@@ -12,6 +12,8 @@ from monai_ddp_ext.handlers import group
 from monai_ddp_ext.handlers.exact_validation import ExactValidation
 from tests.handlers.ranks import on_ranks
 
+pytestmark = pytest.mark.end_to_end
+
 COUNTS = (1, 3, 5)
 
 

@@ -17,6 +17,8 @@ from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.handlers import ResilienceHandler, group
 from tests.handlers.ranks import on_ranks
 
+pytestmark = pytest.mark.end_to_end
+
 EPOCHS = 5
 
 
@@ -136,7 +138,7 @@ def test_a_failed_save_keeps_the_best_model_where_stock_deletes_it(tmp_path, our
     @trainer.on(Events.EPOCH_STARTED(once=2))
     def spoil():
         saved.append(best(tmp_path))
-        trainer.network.register_state_dict_post_hook(lambda _, state, *rest: state.update(bad=(n for n in ())))
+        trainer.network._register_state_dict_hook(lambda _, state, *rest: state.update(bad=(n for n in ())))
 
     with pytest.raises(TypeError, match="pickle"):
         trainer.run()

@@ -11,6 +11,8 @@ from monailabel.client import MONAILabelClient
 from tests.label.hosting import TinyServer
 from tests.waiting import wait_until
 
+pytestmark = pytest.mark.end_to_end
+
 REQUEST = {"max_epochs": 4, "val_split": 0.375}
 
 

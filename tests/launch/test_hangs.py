@@ -34,6 +34,7 @@ def test_long_work_of_any_kind_is_no_hang(attempts):
     assert verdict is None
 
 
+@pytest.mark.end_to_end
 def test_a_deadlock_under_ddp_names_the_rank_and_its_line(attempts):
     verdict = attempts(
         """

@@ -8,6 +8,8 @@ from tests.launch.commands import free_port, running
 from tests.launch.conftest import write_script
 from tests.waiting import wait_until
 
+pytestmark = pytest.mark.end_to_end
+
 WAIT = "time.sleep(1); open('started', 'w').close(); time.sleep(600)"  # By then the nodes know each other's workers.
 
 

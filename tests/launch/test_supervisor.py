@@ -18,6 +18,8 @@ from monai_ddp_ext.launch import Job, supervise, supervisor
 from tests.launch.conftest import write_script
 from tests.launch.faults import left_behind
 
+pytestmark = pytest.mark.end_to_end
+
 
 def test_a_killed_job_joins_a_new_group_and_finishes(tmp_path, caplog, capfd):
     (tmp_path / "hooks.py").write_text("def prepare():\n    import os; os.environ['PREPARED'] = os.environ['GIVEN']")

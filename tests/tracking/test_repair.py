@@ -26,6 +26,7 @@ def view(stock, root):
 
 
 @pytest.mark.parametrize("name", DAMAGES)
+@pytest.mark.end_to_end
 def test_damage_is_named_repaired_and_restored(name, store, stocks):
     kinds, damage = DAMAGES[name]
     damage(store)
@@ -46,7 +47,8 @@ def test_damage_is_named_repaired_and_restored(name, store, stocks):
     for seen in views:
         assert points_of(seen) == store.points
         assert [run["artifacts"] for run in seen["runs"].values()] == [["model.pt"]] * store.runs
-    assert name in QUIET or stock_views != views, "stock MLflow reads this store right as it is"
+    is_judged = len(stocks) == 2  # Some damage troubles only MLflow 2, and some only MLflow 3.
+    assert name in QUIET or not is_judged or stock_views != views, "stock MLflow reads this store right as it is"
 
 
 def test_a_store_that_mlflow_wrote_is_left_alone(stock):

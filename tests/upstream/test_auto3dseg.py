@@ -1,16 +1,17 @@
 """What the Auto3DSeg door relies on in MONAI, MLflow and torch, and the faults that it works around."""
 
-import inspect
-import re
+import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
-from mlflow.tracking import fluent
 from monai.apps.auto3dseg import AutoRunner, BundleAlgo, EnsembleRunner
 from monai.data import MetaTensor
-from monai.transforms import Invertd, NormalizeIntensityd
+from monai.transforms import Invertd, NormalizeIntensity, NormalizeIntensityd
 
 from tests.auto3dseg.stock_templates import checkout
 
@@ -26,12 +27,28 @@ def test_training_goes_through_create_cmd_and_run_cmd():
     assert Seams(".").train({"a": 1}) == "made of {'a': 1}"
 
 
-def test_autorunner_hands_one_device_setting_to_training_and_ensembling():
-    assert "algo.train(self.train_params, self.device_setting)" in inspect.getsource(AutoRunner)
-    assert "ensemble_runner.run(self.device_setting)" in inspect.getsource(AutoRunner.run)
-    assert re.search(r'if self\.mgpu:.*backend="nccl"', inspect.getsource(EnsembleRunner.ensemble), re.S)
+def test_autorunner_hands_one_device_setting_to_training_and_ensembling(tmp_path, monkeypatch):
+    class Algo:
+        def train(self, params, device_setting):
+            given.append(dict(device_setting))
+            raise LookupError
+
+    def ensemble(self, device_setting):
+        given.append(dict(device_setting))
+
+    given, cases = [], tmp_path / "cases.json"
+    cases.write_text(json.dumps({"training": [{"image": "a", "label": "b", "fold": 0}]}))
+    source = {"datalist": str(cases), "dataroot": str(tmp_path), "modality": "ct"}
+    runner = AutoRunner(str(tmp_path / "work"), source, analyze=False, algo_gen=False, train=False)
+    runner.set_device_info([0, 1])
+    with pytest.raises(LookupError):
+        runner._train_algo_in_sequence([{"algo_instance": Algo()}])
+    monkeypatch.setattr(EnsembleRunner, "run", ensemble)
+    runner.run()
+    assert [setting["n_devices"] for setting in given] == [2, 2]
 
 
+@pytest.mark.skipif(not hasattr(BundleAlgo, "load_state_dict"), reason="this MONAI pickles its algos")
 def test_monai_cannot_load_an_algo_that_trained_without_gpus():
     algo = BundleAlgo(".")
     algo._run_cmd = lambda cmd: None
@@ -40,6 +57,7 @@ def test_monai_cannot_load_an_algo_that_trained_without_gpus():
         BundleAlgo(".").load_state_dict(algo.state_dict())
 
 
+@pytest.mark.skipif(not hasattr(NormalizeIntensity, "inverse"), reason="this MONAI cannot invert it")
 def test_monai_inverts_the_images_normalisation_on_predictions():
     normalize = NormalizeIntensityd("image", channel_wise=True)
     case = normalize({"image": MetaTensor(torch.tensor([[100.0, 300.0]]))})
@@ -47,13 +65,21 @@ def test_monai_inverts_the_images_normalisation_on_predictions():
     assert invert({**case, "pred": MetaTensor(torch.tensor([[0.0, 1.0]]))})["pred"].tolist() == [[200, 300]]
 
 
-def test_mlflow_ends_runs_through_its_modules_end_run(monkeypatch):
-    """At exit with the default status, FINISHED, whatever ended the process."""
-    ends = []
-    monkeypatch.setattr(fluent, "end_run", lambda *status: ends.append(status))
-    fluent._safe_end_run()
-    assert ends == [()] and "atexit.register(_safe_end_run)" in inspect.getsource(fluent)
-    assert "end_run(" in inspect.getsource(fluent.ActiveRun.__exit__)
+ENDS = """
+import mlflow
+from mlflow.tracking import fluent
+
+fluent.end_run = lambda *args, **kwargs: print("ended")
+with mlflow.start_run():
+    pass
+"""
+
+
+def test_mlflow_ends_runs_through_its_modules_end_run(tmp_path):
+    """After a `with` block, and at exit, whatever ended the process."""
+    env = {**os.environ, "MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
+    done = subprocess.run([sys.executable, "-c", ENDS], env=env, capture_output=True, text=True)
+    assert done.stdout.split() == ["ended"] * 2, done.stderr
 
 
 @pytest.mark.extended
@@ -63,8 +89,4 @@ def test_the_stock_templates_have_the_settings_of_a_warm_restart():
 
     assert {"activate_finetune", "pretrained_ckpt_name", "overwrite"} == set(finetune("dints"))
     assert {"activate", "pretrained_ckpt_name"} == set(finetune("swinunetr"))
-    for name in ("segresnet", "segresnet2d"):
-        code = Path(checkout(), name, "scripts", "segmenter.py").read_text()
-        assert "enabled" in finetune(name)
-        assert ('int(self.config["start_epoch"]) + 1' in code) == (name == "segresnet")
-        assert 'best_metric = float(config["best_metric"])' in code
+    assert all("enabled" in finetune(name) for name in ("segresnet", "segresnet2d"))

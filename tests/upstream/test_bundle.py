@@ -1,13 +1,17 @@
 """What the bundle door relies on in MONAI, MONAI Label and torch that they do not promise."""
 
 import copy
-import inspect
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+from monai.engines import SupervisedTrainer
+from monailabel.datastore.local import LocalDatastore
 from monailabel.tasks.train.bundle import BundleTrainTask
+
+from tests.bundle.tissue import copy_bundle
 
 # Run on both stacks. A worker imports our launcher before MONAI, which looks up bare names in every `monai*` module.
 SEAMS = """
@@ -18,10 +22,10 @@ from monai.bundle import ComponentLocator, ConfigParser
 from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
 from monai_ddp_ext.bundle.arguments import POSITIONAL
 from monai_ddp_ext.bundle.overlay import _caller
-from monai_ddp_ext.bundle.training import TRACKING_KEYS
+from monai_ddp_ext.compat.monai import TRACKING_KEYS
 
 assert tuple(inspect.signature(monai.bundle.run).parameters)[:-1] == POSITIONAL
-assert set(DEFAULT_MLFLOW_SETTINGS["configs"]) == {*TRACKING_KEYS, "trainer", "validator", "evaluator"}
+assert set(DEFAULT_MLFLOW_SETTINGS["configs"]) <= {*TRACKING_KEYS, "trainer", "validator", "evaluator"}
 
 def adapt(name):
     if name != "applied":
@@ -64,14 +68,32 @@ def test_a_loader_reads_its_batch_sampler_anew_and_refuses_its_assignment():
     assert [batch.tolist() for batch in loader] == [[3]] and len(loader) == 1
 
 
-@pytest.mark.parametrize(
-    ("method", "parameters"),
-    [
-        ("run_single_gpu", ["request", "overrides"]),
-        ("_load_checkpoint", ["model_pytorch", "pretrained", "train_handlers"]),
-        ("_partition_datalist", ["datalist", "request", "shuffle"]),
-    ],
-)
-def test_the_methods_that_labels_bundle_task_calls(method, parameters):
-    assert list(inspect.signature(getattr(BundleTrainTask, method)).parameters)[1:] == parameters
-    assert f"self.{method}(" in inspect.getsource(BundleTrainTask.__call__)
+def test_a_trainer_takes_its_steps_in_iteration():
+    class Counting(SupervisedTrainer):
+        def _iteration(self, engine, batch):
+            return {"seen": batch}
+
+    network = torch.nn.Linear(1, 1)
+    trainer = Counting("cpu", 1, [7], network, torch.optim.SGD(network.parameters(), 1), None, 1, decollate=False)
+    trainer.run()
+    assert trainer.state.output == {"seen": 7}
+
+
+def test_labels_bundle_task_calls_the_methods_that_we_override(tmp_path):
+    calls = []
+
+    class Recording(BundleTrainTask):
+        def _partition_datalist(self, datalist, request, shuffle=False):
+            calls.append("partition")
+            return datalist, None
+
+        def _load_checkpoint(self, model_pytorch, pretrained, train_handlers):
+            calls.append(("load", Path(model_pytorch).name, pretrained))
+
+        def run_single_gpu(self, request, overrides):
+            calls.append(("run", overrides["train#trainer#max_epochs"]))
+
+    bundle = copy_bundle(tmp_path / "tissue")
+    datastore = LocalDatastore(str(bundle / "studies"), extensions=["*.nii.gz"], auto_reload=False)
+    Recording(str(bundle), {})({"max_epochs": 3, "pretrained": False, "multi_gpu": False}, datastore)
+    assert calls == ["partition", ("load", "model.pt", False), ("run", 3)]

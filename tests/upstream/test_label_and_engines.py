@@ -3,21 +3,25 @@
 import inspect
 import os
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 from ignite.engine import Engine, Events
-from ignite.metrics import Accuracy
+from ignite.metrics import Accuracy, Precision
 from monai.handlers import CheckpointSaver, EarlyStopHandler
 from monai.metrics import Cumulative
+from monailabel.datastore.local import LocalDatastore
 from monailabel.tasks.train.basic_train import BasicTrainTask
 from monailabel.tasks.train.handler import PublishStatsAndModel
 from monailabel.utils.async_tasks import utils as background
 
+from monai_ddp_ext.compat.ignite import metric_totals
+from monai_ddp_ext.demo.cases import cut_cases
 from monai_ddp_ext.handlers.wiring import add_first, attached
 from monai_ddp_ext.label import ResilientTrainTask
-from monai_ddp_ext.label.apps import find_app
+from tests.label.tiny_app.main import MODELS, Net, TinyApp, Train
 
 OVERRIDDEN = (
     "__call__",
@@ -36,11 +40,45 @@ def test_the_stock_task_has_the_methods_that_we_override(method):
     assert list(stock.parameters) == list(ours.parameters)
 
 
-def test_no_sample_task_overrides_them():
-    for path in find_app("radiology").parent.glob("*/lib/trainers/*.py"):
-        source = path.read_text()
-        if "(BasicTrainTask)" in source:
-            assert not [method for method in OVERRIDDEN if f"def {method}(" in source], path
+def test_the_stock_task_trains_through_them(tmp_path):
+    calls = []
+
+    def recording(name):
+        def method(self, *args, **kwargs):
+            calls.append(name)
+            return getattr(Train, name)(self, *args, **kwargs)
+
+        return method
+
+    cut_cases(tmp_path / "studies", count=2, block=(12, 16, 16))
+    task = type("Spy", (Train,), {name: recording(name) for name in OVERRIDDEN})(str(tmp_path), Net(), tmp_path)
+    datastore = LocalDatastore(str(tmp_path / "studies"), extensions=["*.nii.gz"], auto_reload=False)
+    task({"max_epochs": 1, "val_split": 0.5, "tracking": "None", "dataset": "Dataset", "multi_gpu": False}, datastore)
+    assert set(calls) == set(OVERRIDDEN)
+
+
+def test_the_stock_task_keeps_its_arguments_where_we_read_them():
+    paths = {"load_path": "start.pt", "publish_path": "served.pt", "key_metric_filename": "best.pt"}
+    task = Train("models", None, None, **paths, find_unused_parameters=True, tracking="mlflow", tracking_uri="uri")
+    assert (task._load_path, task._publish_path, task._key_metric_filename) == tuple(paths.values())
+    assert (task._model_dir, task._tracking, task._tracking_uri) == ("models", "mlflow", "uri")
+    assert task._find_unused_parameters and task._config["max_epochs"] == 2
+
+
+def test_an_app_keeps_its_trainers(tmp_path):
+    (tmp_path / "studies").mkdir()
+    assert set(TinyApp(str(tmp_path), str(tmp_path / "studies"), {})._trainers) == set(MODELS)
+
+
+def test_no_radiology_task_overrides_them():
+    code = (
+        "import sys; from monai_ddp_ext.label.apps import find_app; sys.path.insert(0, str(find_app('radiology')))\n"
+        "import lib.trainers as found\n"
+        "tasks = [each for each in vars(found).values() if isinstance(each, type)]\n"
+        f"print(len(tasks) > 3, [task for task in tasks if set(vars(task)) & set({OVERRIDDEN})])"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout.endswith("True []\n"), done.stderr
 
 
 def test_the_server_moves_gpus_from_the_request_into_the_mask(monkeypatch):
@@ -96,4 +134,21 @@ def test_metrics_keep_their_totals_where_we_look():
     assert metric._buffers is None
     metric._synced_tensors, metric._synced = [torch.ones(2)], True
     assert metric.get_buffer().tolist() == [1, 1]
-    assert "_num_correct" in Accuracy._state_dict_all_req_keys
+
+
+@pytest.mark.parametrize("kind", [Accuracy, Precision])
+def test_an_ignite_metric_says_where_its_totals_are(kind):
+    """In `_state_dict_all_req_keys`, if it is new enough."""
+    metric, other = kind(), kind()
+    metric.update((torch.tensor([1, 1]), torch.tensor([1, 0])))
+    for key in metric_totals(metric):
+        setattr(other, key, getattr(metric, key))
+    assert float(other.compute()) == 0.5 and metric._device == torch.device("cpu")
+
+
+def test_an_engine_keeps_its_step_and_its_handlers_in_order():
+    engine = Engine(print)
+    for handler in (repr, str):
+        engine.add_event_handler(Events.STARTED, lambda _, handler=handler: handler)
+    assert [entry[0](None) for entry in engine._event_handlers[Events.STARTED]] == [repr, str]
+    assert engine._process_function is print

@@ -1,39 +1,76 @@
 """The private parts of MONAI, MLflow and Python that the MLflow handler relies on."""
 
-import inspect
 import random
 import socket
 from importlib import import_module
+from types import SimpleNamespace
 
+import mlflow
+import pandas
 import pytest
+from ignite.engine import Engine
 from mlflow import environment_variables
 from mlflow.exceptions import MlflowException
 from monai.handlers import MLFlowHandler
 
+from monai_ddp_ext.handlers.mlflow_values import metric_key
 from monai_ddp_ext.tracking.delivery_client import RANDOM_USERS, connect, delivering
 
 
-@pytest.mark.parametrize(
-    ("method", "calls"),
-    [
-        ("_default_epoch_log", "self._log_metrics("),
-        ("_default_dataset_log", "self._log_dataset("),
-        ("iteration_completed", "self._default_iteration_log("),
-        ("complete", "self._parse_artifacts("),
-        ("_log_dataset", "_get_pandas_dataset_info("),
-        ("_log_dataset", "._to_mlflow_entity("),
-    ],
-)
-def test_monais_handler_still_calls_what_we_override_or_borrow(method, calls):
-    assert calls in inspect.getsource(getattr(MLFlowHandler, method))
+def test_monais_handler_logs_through_the_methods_that_we_override(tmp_path):
+    calls = []
+
+    class Recording(MLFlowHandler):
+        def __init__(self):
+            vars(self).update(iteration_logger=None, epoch_logger=None, state_attributes=None, dataset_keys=["image"])
+            vars(self).update(global_epoch_transform=int, artifacts=[str(tmp_path)])
+
+        def _default_iteration_log(self, engine):
+            calls.append("iteration")
+
+        def _log_metrics(self, metrics, step=None):
+            calls.append(metrics)
+
+        def _log_dataset(self, sample_dict, context="train"):
+            calls.append((sample_dict, context))
+
+    (tmp_path / "config.json").touch()
+    handler, engine = Recording(), Engine(print)
+    engine.state.metrics["dice"] = 0.5
+    handler.iteration_completed(engine)
+    handler.epoch_completed(engine)
+    handler._default_dataset_log({"val": SimpleNamespace(data=[{"image": "a.nii"}])})
+    assert calls == ["iteration", {"dice": 0.5}, ({"images": ["a.nii"]}, "val")]
+    assert handler._parse_artifacts() == [str(tmp_path / "config.json")]
+
+
+def test_a_dataset_is_described_in_plain_values():
+    dataset = mlflow.data.from_pandas(pandas.DataFrame({"images": ["a.nii"]}), name="train")
+    assert MLFlowHandler._get_pandas_dataset_info(dataset) == {"train_digest": dataset.digest, "train_samples": 1}
+    assert mlflow.entities.Dataset(**dict(dataset._to_mlflow_entity())).digest == dataset.digest
+
+
+def test_mlflow_takes_the_keys_that_we_make():
+    from mlflow.utils.validation import _validate_metric_name
+
+    key = metric_key("dice: liver (left)")
+    _validate_metric_name(key)
+    assert key.replace(":", "_") == "dice_ liver _left_"
 
 
 @pytest.mark.parametrize("name", RANDOM_USERS)
 def test_mlflow_draws_only_what_a_generator_of_its_own_offers(name):
-    module = pytest.importorskip(name)
-    assert "import random\n" in inspect.getsource(module)
+    pytest.importorskip(name)
     connect("http://127.0.0.1")  # makes no request
-    assert isinstance(import_module(name).random, random.SystemRandom)
+    drawn_from = [value for value in vars(import_module(name)).values() if value is random]
+    assert not drawn_from
+
+
+def test_a_run_name_is_not_drawn_from_the_global_generator():
+    connect("http://127.0.0.1")
+    before = random.getstate()
+    assert import_module(RANDOM_USERS[0])._generate_random_name()
+    assert random.getstate() == before
 
 
 def test_retries_are_off_in_a_delivery_and_nowhere_else():

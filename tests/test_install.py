@@ -97,7 +97,7 @@ def test_the_declared_versions_are_those_that_are_run():
     for name in SUPPORTED.keys() - {"monailabel"}:
         series = release(SUPPORTED[name].newest)
         assert SUPPORTED[name].oldest == declared[name]
-        assert max(release(pins[name]) for pins in run)[: len(series)] == series
+        assert max(release(pins[name]) for pins in run if name in pins)[: len(series)] == series
     first, last = (release(each)[1] for each in SUPPORTED["torch"][:2])
     assert {release(pins["torch"])[1] for pins in run} == set(range(first, last + 1))
     assert {python for python, _ in stacks().values()} == {"3.10", "3.11", "3.12", "3.13"}

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 from monai_ddp_ext import devices, launch
 from monai_ddp_ext.cli import main
+from monai_ddp_ext.compat.installed import version
 from monai_ddp_ext.devices import Gpu, Inventory
 from tests.launch.commands import running
 from tests.launch.conftest import write_script
@@ -120,6 +121,56 @@ def test_a_failure_ends_with_its_cause_and_the_logs_are_kept(tmp_path):
     (log,) = tmp_path.glob("logs/*/attempt_0/1/stderr.log")
     assert log.read_text().endswith("KeyError: 'label'\n")
     assert [worker["state"] for worker in report["attempts"][0]["workers"]] == ["ended_by_supervisor", "failed"]
+
+
+def test_two_jobs_run_at_once(tmp_path):
+    body = f"""
+        open(f"{tmp_path}/{{os.environ['MASTER_PORT']}}.port", "w").close()
+        while sum(name.endswith(".port") for name in os.listdir("{tmp_path}")) < 2: time.sleep(0.05)
+        dist.barrier()
+    """
+    script = write_script(tmp_path, body, group=True)
+    with running(tmp_path / "a", script) as first, running(tmp_path / "b", script) as second:
+        assert [first.ended()[0], second.ended()[0]] == [0, 0]
+
+
+def test_auto_ddp_trains_under_torchs_debug_mode(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_DISTRIBUTED_DEBUG", "DETAIL")
+    body = """
+        from monai_ddp_ext import AutoDDP
+        for mode in ("auto", "find_unused"):
+            model = AutoDDP(torch.nn.Linear(1, 1), mode=mode)
+            for step in range(3):
+                model.zero_grad()
+                model(torch.tensor([rank + 1.0])).backward()
+                assert model.module.weight.grad.item() == 1.5
+    """
+    with running(tmp_path, "--nproc-per-node=2", write_script(tmp_path, body, group=True)) as run:
+        code, _, output = run.ended()
+    assert code == 0 and "switched off" not in output, output
+
+
+@pytest.mark.skipif(version("torch") < (2, 10), reason="these flags came with torch 2.10")
+def test_the_flags_of_newer_torch(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "<${rank}>")
+    script = write_script(tmp_path, "print('loss', os.environ['LOCAL_RANK'], sys.argv[1]); print('other')")
+    flags = ["--nproc-per-node=2", "--tee=1", "--log-dir=logs", "--duplicate-stdout-filters=loss"]
+    with running(tmp_path, *flags, "--virtual-local-rank", script, "${local_rank}") as run:
+        code, _, output = run.ended()
+    assert code == 0 and "<1>other" in output, output
+    (copy,) = tmp_path.glob("logs/*/attempt_0/filtered_stdout.log")
+    assert sorted(copy.read_text().splitlines()) == ["<0>loss 0 0", "<1>loss 0 1"]
+
+
+def test_elastics_file_timer_kills_a_worker_that_overruns(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_ENABLE_FILE_TIMER", "1")
+    body = """
+        from torch.distributed.elastic import timer
+        timer.configure(timer.FileTimerClient(os.environ["TORCHELASTIC_TIMER_FILE"]))
+        with timer.expires(after=0.1): time.sleep(60)
+    """
+    with running(tmp_path, write_script(tmp_path, body)) as run:
+        assert run.ended()[1]["summary"] == "killed by SIGKILL"
 
 
 def test_a_port_that_is_taken_is_named(tmp_path):

@@ -14,7 +14,7 @@ from monai_ddp_ext.demo.server import Server
 from monai_ddp_ext.label.scaffold import write_wrapper
 
 WORKERS = {"ddp_ext.workers": "2", "ddp_ext.one.workers": "1", "ddp_ext.three.workers": "3"}
-OBEYING_PERMISSIONS = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+OBEYING_PERMISSIONS = ["setpriv", "--bounding-set=-dac_override"] if os.name == "posix" and os.geteuid() == 0 else []
 
 
 class TinyServer(Server):

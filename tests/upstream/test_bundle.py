@@ -95,5 +95,5 @@ def test_labels_bundle_task_calls_the_methods_that_we_override(tmp_path):
 
     bundle = copy_bundle(tmp_path / "tissue")
     datastore = LocalDatastore(str(bundle / "studies"), extensions=["*.nii.gz"], auto_reload=False)
-    Recording(str(bundle), {})({"max_epochs": 3, "pretrained": False, "multi_gpu": False}, datastore)
+    Recording(str(bundle), {})({"model": "tissue", "max_epochs": 3, "pretrained": False, "multi_gpu": False}, datastore)
     assert calls == ["partition", ("load", "model.pt", False), ("run", 3)]

@@ -32,7 +32,7 @@ def test_monais_handler_logs_through_the_methods_that_we_override(tmp_path):
             calls.append(metrics)
 
         def _log_dataset(self, sample_dict, context="train"):
-            calls.append((sample_dict, context))
+            calls.append((*sample_dict.values(), context))
 
     (tmp_path / "config.json").touch()
     handler, engine = Recording(), Engine(print)
@@ -40,7 +40,7 @@ def test_monais_handler_logs_through_the_methods_that_we_override(tmp_path):
     handler.iteration_completed(engine)
     handler.epoch_completed(engine)
     handler._default_dataset_log({"val": SimpleNamespace(data=[{"image": "a.nii"}])})
-    assert calls == ["iteration", {"dice": 0.5}, ({"images": ["a.nii"]}, "val")]
+    assert calls == ["iteration", {"dice": 0.5}, (["a.nii"], "val")]
     assert handler._parse_artifacts() == [str(tmp_path / "config.json")]
 
 

@@ -80,7 +80,9 @@ def test_a_torch_without_a_method_that_auto_ddp_overrides_is_refused():
 
 @ranks(2)
 def test_a_missing_timeout_costs_a_warning_and_no_gradient(rank, caplog):
-    del torch.distributed.ProcessGroupGloo.options
+    for kind in torch.distributed.ProcessGroupGloo.__mro__:
+        if "options" in vars(kind):
+            del kind.options
     for _ in range(2):
         model = AutoDDP(torch.nn.Linear(1, 1))
         model(torch.tensor([rank + 1.0])).backward()

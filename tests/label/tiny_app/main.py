@@ -86,7 +86,7 @@ class Train(BasicTrainTask):
                 raise ValueError("the scanner is on fire")
             if kind == "wait":
                 time.sleep(3600)
-            os.kill(os.getpid(), getattr(signal, kind))
+            os.kill(os.getpid(), getattr(signal, kind, signal.SIGTERM))  # Windows has no SIGKILL.
 
 
 class Infer(BasicInferTask):

@@ -22,7 +22,7 @@ class TinyServer(Server):
 
     def __init__(self, folder, conf=None, env=None):
         self.app = shutil.copytree(Path(__file__).with_name("tiny_app"), folder / "tiny app é")
-        self.studies = folder / "my études"
+        self.studies = folder / ("my études" if os.name == "posix" else "my studies")  # ITK for Windows needs ASCII.
         cut_cases(self.studies, count=8, block=(12, 16, 16))
         write_wrapper(folder / "wrapper")
         conf = {"ddp_ext.app": str(self.app), **WORKERS, **(conf or {})}

@@ -21,13 +21,11 @@ class Windows:
         return "Z:" + str(path).replace("/", "\\")
 
     def run(self, *arguments, folder):
-        """Python's exit code and output. Into a file, since Wine's own services would hold a pipe open."""
+        """Python's exit code and output. Under Wine it can use only pipes for its standard streams."""
         command = ["wine", self.python, *(self.path(each) if isinstance(each, Path) else each for each in arguments)]
-        with (folder / "output").open("wb") as output:
-            done = subprocess.run(
-                command, env=self.env, cwd=folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output
-            )
-        return done.returncode, (folder / "output").read_text(errors="replace")
+        pipes = {"input": "", "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        done = subprocess.run(command, env=self.env, cwd=folder, text=True, errors="replace", **pipes)
+        return done.returncode, done.stdout
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +33,8 @@ def windows(tmp_path_factory):
     if "WINDOWS_PYTHON" not in os.environ:
         pytest.skip("`make test-windows` runs these")
     system = Windows(tmp_path_factory.mktemp("wine"))
-    subprocess.run(["wineboot", "--init"], env=system.env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    # Started here and kept running, or Wine's own services would inherit a test's pipe and hold it open.
+    for command in (["wineserver", "--persistent"], ["wineboot", "--init"]):
+        subprocess.run(command, env=system.env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
     yield system
     subprocess.run(["wineserver", "--kill"], env=system.env)  # That of this prefix alone.

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo lint test test-all test-gpu
+.PHONY: install demo lint test test-all test-gpu test-versions test-windows
 
 install: $(INSTALLED)
 
@@ -29,6 +29,13 @@ test: $(INSTALLED)
 test-all: $(INSTALLED)
 	$(BIN)/pip install -q --no-deps --only-binary :all: -r requirements/pathology.txt
 	$(BIN)/pytest -n 2 --dist loadfile -m ""
+
+# These two need micromamba, and the second Wine. STACKS names some of those in requirements/versions.txt.
+test-versions: $(INSTALLED)
+	$(BIN)/python -m tests.stacks $(STACKS)
+
+test-windows: $(INSTALLED)
+	$(BIN)/python -m tests.stacks windows -- -m ""
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m "" -rs tests/gpu

@@ -7,11 +7,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from monai_ddp_ext.compat.installed import version
+
 OLDER = Path(sys.prefix) / "older"
 # For a long test that takes `stack_env`, so that CI stays short.
 older_is_extended = pytest.mark.parametrize(
     "stack_env", ["newest", pytest.param("older", marks=pytest.mark.extended)], indirect=True
 )
+needs_radiology = pytest.mark.skipif(version("monai") < (1, 4), reason="MONAI Label's sample apps need MONAI 1.4")
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -17,6 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 REQUIREMENTS, HOME = ROOT / "requirements", ROOT / ".stacks"
 WINDOWS = "windows"
+WITH_DEMO = ("lowest", "image")
 
 
 def stacks():
@@ -41,9 +42,9 @@ def build(folder, python, pins):
     run("micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", f"python={python}", "pip")
     pip = [folder / "bin" / "python", "-m", "pip"]
     run(sys.executable, "-m", "uv", "pip", "install", "-q", "--python", pip[0], *libraries(pins))
-    run(*pip, "install", "-q", "--no-deps", "-r", REQUIREMENTS / "label.txt")
+    run(*pip, "install", "-q", "--no-deps", "--root-user-action=ignore", "-r", REQUIREMENTS / "label.txt")
     before = set(run(*pip, "list", "--format=freeze").split())
-    run(*pip, "install", "-q", "--no-warn-conflicts", "-e", ROOT)
+    run(*pip, "install", "-q", "--no-warn-conflicts", "--root-user-action=ignore", "-e", ROOT)
     if changed := before - set(run(*pip, "list", "--format=freeze").split()):
         sys.exit(f"Installing monai-ddp-ext replaced {', '.join(sorted(changed))}.")
 
@@ -70,8 +71,10 @@ def passes(name, arguments):
     if is_windows:
         command, env = [sys.executable, "-m", "pytest", "tests/windows"], {"WINDOWS_PYTHON": str(folder / "python.exe")}
     else:
-        command, env = [folder / "bin" / "python", "-m", "pytest", "-m", "end_to_end and not extended"], {}
+        marks = "(end_to_end or demo)" if name in WITH_DEMO else "end_to_end"
+        command, env = [folder / "bin" / "python", "-m", "pytest", "-m", f"{marks} and not extended"], {}
     command += ["-q", "-n", "2", "--dist", "loadfile", *arguments]
+    env["PYTHONDONTWRITEBYTECODE"] = ""  # uv compiles nothing, and the tests start hundreds of interpreters.
     return subprocess.run(command, cwd=ROOT, env={**os.environ, **env}).returncode == 0
 
 

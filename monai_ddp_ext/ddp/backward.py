@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from monai_ddp_ext.errors import UsageError
+
 current_task = torch._C._current_graph_task_id
 after_backward: Callable[..., None] = torch.autograd.Variable._execution_engine.queue_callback
 NO_TASK = -1
@@ -45,8 +47,11 @@ class BackwardListener(ABC):
         self.task = current_task()
         if not self._open and not self._relays:
             self.started()
-        if self.task == NO_TASK:  # Older torch runs a compiled backward pass outside any task, so it has no end.
-            return self.failed()
+        if self.task == NO_TASK:  # Older torch runs a compiled backward pass outside any task.
+            raise UsageError(
+                f"AutoDDP does not support compiled autograd on torch {torch.__version__}, in any mode. Turn it off "
+                "(torch.compile works without it), or upgrade torch."
+            )
         remove_hooks(self._relays)
         task = _tasks.get(self.task)
         if task is None:

@@ -105,7 +105,9 @@ def _pipeline(work, params):
     from monai.apps.auto3dseg import AutoRunner
 
     runner = AutoRunner(work, os.path.join(work, "given.yaml"))
-    runner.set_analyze_params({"device": "cpu", "worker": 0}).set_training_params(json.loads(params)).run()
+    runner.set_analyze_params({"device": "cpu", "worker": 0})
+    runner.set_training_params(json.loads(params))
+    runner.run()
     for each in saved_algos(work):
         target = type(each["algo_instance"])
         print(json.dumps([f"{target.__module__}.{target.__name__}", each["best_metric"]]))

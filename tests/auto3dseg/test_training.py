@@ -13,6 +13,7 @@ import yaml
 from monai.apps.auto3dseg import AutoRunner, export_bundle_algo_history
 
 from monai_ddp_ext.auto3dseg import algos
+from monai_ddp_ext.compat.installed import version
 from monai_ddp_ext.compat.mlflow import refuses_file_stores
 from monai_ddp_ext.errors import TrainingFailed, UsageError
 from tests.auto3dseg.helping import (
@@ -75,9 +76,12 @@ def test_ours_finishes_with_all_three_and_ensembles(analysis, tmp_path):
     work = tmp_path / "my work, 1"
     damaged_store(tmp_path / "mlruns")
     watch(tmp_path, fault="kill:1:4")
-    runner = AutoRunner(str(work), source_of(analysis), algos(TEMPLATES), mlflow_tracking_uri=str(tmp_path / "mlruns"))
-    runner.set_analyze_params({"device": "cpu", "worker": 0}).set_device_info([0, 1])
-    runner.set_training_params(SHORT | SPARE_HEAD).run()
+    store, takes_store = {"mlflow_tracking_uri": str(tmp_path / "mlruns")}, version("monai") >= (1, 3, 1)
+    runner = AutoRunner(str(work), source_of(analysis), algos(TEMPLATES), **(store if takes_store else {}))
+    runner.set_analyze_params({"device": "cpu", "worker": 0})
+    runner.set_device_info([0, 1])
+    runner.set_training_params(SHORT | SPARE_HEAD | ({} if takes_store else store))
+    runner.run()
 
     assert [attempt["cause"] for attempt in report_of(work / "tissue_0")["attempts"]] == ["killed", None]
     before, after = checksums(tmp_path, attempt=0), checksums(tmp_path, attempt=1)

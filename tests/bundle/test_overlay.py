@@ -8,6 +8,8 @@ import yaml
 
 from tests.bundle.toy import HERE, JOIN, ON_GLOO, cases, finished, flat, multi_gpu, nested, overlaid, part, stock, write
 
+pytestmark = pytest.mark.end_to_end
+
 pytestmark = pytest.mark.usefixtures("imported_before_forking")
 
 BY_RANK = (

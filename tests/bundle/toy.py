@@ -17,6 +17,7 @@ from monai.engines import SupervisedTrainer
 from monai.handlers import ValidationHandler
 
 from monai_ddp_ext.bundle import OVERLAY
+from monai_ddp_ext.compat.monai import callable_mode
 from monai_ddp_ext.handlers.wiring import attached
 
 HERE = "tests.bundle.toy"
@@ -104,7 +105,7 @@ def nested(folder):
 
     def loading(name, numbers):
         return {
-            "dataset": part("Dataset", data=f"@{name}_cases", transform=part(f"{HERE}.load", _mode_="callable")),
+            "dataset": part("Dataset", data=f"@{name}_cases", transform=part(f"{HERE}.load", _mode_=callable_mode())),
             "dataloader": part("DataLoader", dataset=f"@{name}#dataset", batch_size=numbers, shuffle=name == "train"),
         }
 

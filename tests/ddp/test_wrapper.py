@@ -179,7 +179,11 @@ def test_compiled_autograd_is_refused_and_the_remedy_works(rank):
     with pytest.raises(UsageError, match=r'compiled autograd.*mode="default".*python_reducer'):
         gradient("auto")
     torch._dynamo.config.optimize_ddp = "python_reducer"
-    assert gradient("default") == 1.5
+    if version("torch") >= (2, 6):
+        assert gradient("default") == 1.5
+    else:
+        with pytest.raises(UsageError, match="in any mode"):
+            gradient("default")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="device_ids=[0] then names a real GPU")

@@ -200,7 +200,7 @@ def test_takes_the_values_that_stop_monais_handler(uri, caplog):
         ).attach(engine)
         engine.run([0], max_epochs=1)
 
-    with pytest.raises(Exception, match=r"list|dict"):
+    with pytest.raises(Exception, match=r"list|dict|invalid value"):
         run(StockHandler)
     run(MLFlowHandler)
     logged = points(uri, *runs(uri, MLFlowHandler.__module__))

@@ -16,7 +16,7 @@ from monai_ddp_ext.demo.server import Server
 from monai_ddp_ext.errors import DDPExtError
 from monai_ddp_ext.label.apps import find_app
 from monai_ddp_ext.label.scaffold import write_wrapper
-from tests.conftest import OLDER, older_is_extended
+from tests.conftest import OLDER, needs_radiology, older_is_extended
 from tests.label.hosting import OBEYING_PERMISSIONS, TinyServer
 from tests.label.tiny_app.main import KEYS, Net, load
 from tests.waiting import wait_until
@@ -132,6 +132,7 @@ def test_the_server_refuses_to_start_with_one_message(tmp_path, stack_env, conf,
 @older_is_extended
 @pytest.mark.parametrize("size", [32, pytest.param(128, marks=pytest.mark.extended)], ids=["shrunk", "unmodified"])
 @pytest.mark.end_to_end
+@needs_radiology
 def test_the_radiology_app_trains_on_two_workers_and_serves(tmp_path, stack_env, size):
     """At its own input size, DeepEdit needs minutes a step on a CPU."""
     app = shutil.copytree(find_app("radiology"), tmp_path / "radiology", ignore=shutil.ignore_patterns("model"))

@@ -16,8 +16,6 @@ from tests.launch.conftest import write_script
 from tests.launch.faults import left_behind
 from tests.waiting import wait_until
 
-pytestmark = pytest.mark.end_to_end
-
 
 @pytest.fixture(autouse=True)
 def unsupervised(monkeypatch):

@@ -21,6 +21,7 @@ from monai_ddp_ext.compat.ignite import metric_totals
 from monai_ddp_ext.demo.cases import cut_cases
 from monai_ddp_ext.handlers.wiring import add_first, attached
 from monai_ddp_ext.label import ResilientTrainTask
+from tests.conftest import needs_radiology
 from tests.label.tiny_app.main import MODELS, Net, TinyApp, Train
 
 OVERRIDDEN = (
@@ -70,6 +71,7 @@ def test_an_app_keeps_its_trainers(tmp_path):
     assert set(TinyApp(str(tmp_path), str(tmp_path / "studies"), {})._trainers) == set(MODELS)
 
 
+@needs_radiology
 def test_no_radiology_task_overrides_them():
     code = (
         "import sys; from monai_ddp_ext.label.apps import find_app; sys.path.insert(0, str(find_app('radiology')))\n"
@@ -147,8 +149,10 @@ def test_an_ignite_metric_says_where_its_totals_are(kind):
 
 
 def test_an_engine_keeps_its_step_and_its_handlers_in_order():
-    engine = Engine(print)
+    def step(engine, batch): ...
+
+    engine = Engine(step)
     for handler in (repr, str):
         engine.add_event_handler(Events.STARTED, lambda _, handler=handler: handler)
     assert [entry[0](None) for entry in engine._event_handlers[Events.STARTED]] == [repr, str]
-    assert engine._process_function is print
+    assert engine._process_function is step

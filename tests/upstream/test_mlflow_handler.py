@@ -35,7 +35,7 @@ def test_monais_handler_logs_through_the_methods_that_we_override(tmp_path):
             calls.append((*sample_dict.values(), context))
 
     (tmp_path / "config.json").touch()
-    handler, engine = Recording(), Engine(print)
+    handler, engine = Recording(), Engine(lambda *_: None)
     engine.state.metrics["dice"] = 0.5
     handler.iteration_completed(engine)
     handler.epoch_completed(engine)

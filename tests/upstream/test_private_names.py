@@ -106,7 +106,10 @@ def test_a_saver_that_has_changed_stops_the_training_before_its_first_step(tmp_p
 def test_a_publisher_that_has_changed_publishes_by_itself(caplog):
     from monailabel.tasks.train.handler import PublishStatsAndModel
 
-    engine, publisher = Engine(print), PublishStatsAndModel("stats", "served", "best", 0, "id", "folder", None, None)
+    engine, publisher = (
+        Engine(lambda *_: None),
+        PublishStatsAndModel("stats", "served", "best", 0, "id", "folder", None, None),
+    )
     publisher.attach(engine)
     del publisher._key_metric_filename
     publish_atomically(engine)

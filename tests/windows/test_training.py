@@ -1,9 +1,12 @@
 import json
 
+import pytest
+
 from tests.bundle.tissue import copy_bundle
 from tests.launch.conftest import write_script
 
 
+@pytest.mark.extended
 def test_a_label_training_is_repaired_explained_and_resumed(windows, tmp_path):
     code, output = windows.run("-m", "tests.label.without_supervision", tmp_path, folder=tmp_path)
     assert code == 0, output

@@ -18,7 +18,7 @@ class TissueAlgo(BundleAlgo):
             "fold": kwargs.get("fold", 0),
         }
         for name in ("mlflow_tracking_uri", "mlflow_experiment_name"):
-            if getattr(self, name):
+            if getattr(self, name, None):  # MONAI 1.3.0 has neither.
                 filled[name] = getattr(self, name)
         path = os.path.join(algo_path, "configs", "hyper_parameters.yaml")
         ConfigParser.export_config_file(ConfigParser.load_config_file(path) | filled, path, fmt="yaml", sort_keys=False)

@@ -106,6 +106,7 @@ def _pipeline(work, params):
 
     runner = AutoRunner(work, os.path.join(work, "given.yaml"))
     runner.set_analyze_params({"device": "cpu", "worker": 0})
+    runner.set_num_fold(1)
     runner.set_training_params(json.loads(params))
     runner.run()
     for each in saved_algos(work):

@@ -80,6 +80,7 @@ def test_ours_finishes_with_all_three_and_ensembles(analysis, tmp_path):
     runner = AutoRunner(str(work), source_of(analysis), algos(TEMPLATES), **(store if takes_store else {}))
     runner.set_analyze_params({"device": "cpu", "worker": 0})
     runner.set_device_info([0, 1])
+    runner.set_num_fold(1)  # MONAI 1.3.0 does not read it from the input.
     runner.set_training_params(SHORT | SPARE_HEAD | ({} if takes_store else store))
     runner.run()
 

@@ -94,7 +94,7 @@ def test_ours_finishes_with_all_three_and_ensembles(analysis, tmp_path):
     assert earlier.steps == {"val/acc": [0]}
     assert (ours.info.status, ours.steps) == ("FINISHED", {"train/loss": [0, 1, 2], "val/acc": [0, 1, 2]})
     assert ours.data.tags["ddp.unused"] == "spare.weight, spare.bias"
-    assert not list(tmp_path.glob("mlartifacts")) and ours.info.artifact_uri.startswith((tmp_path / "mlruns").as_uri())
+    assert not list(tmp_path.glob("mlartifacts")) and f"{tmp_path}/mlruns/" in ours.info.artifact_uri
 
     config = yaml.safe_load((work / "tissue_0" / "configs" / "hyper_parameters.yaml").read_text())
     assert config["pretrained_ckpt_name"] is None, "inference must load the best model, not the restart's"

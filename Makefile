@@ -9,7 +9,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml $(wildcard requirements/*.txt)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements/stack.txt -e ".[demo]"
-	$(BIN)/pip install -q --no-deps -r requirements/label.txt
+	$(BIN)/pip install -q --no-deps --no-build-isolation -r requirements/label.txt
 	$(BIN)/pip install -q --no-warn-conflicts --only-binary :all: -r requirements/label-imports.txt
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv/older -r requirements/older.txt
 	touch $@

@@ -42,7 +42,16 @@ def build(folder, python, pins):
     run("micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", f"python={python}", "pip")
     pip = [folder / "bin" / "python", "-m", "pip"]
     run(sys.executable, "-m", "uv", "pip", "install", "-q", "--python", pip[0], *libraries(pins))
-    run(*pip, "install", "-q", "--no-deps", "--root-user-action=ignore", "-r", REQUIREMENTS / "label.txt")
+    run(
+        *pip,
+        "install",
+        "-q",
+        "--no-deps",
+        "--no-build-isolation",
+        "--root-user-action=ignore",
+        "-r",
+        REQUIREMENTS / "label.txt",
+    )
     before = set(run(*pip, "list", "--format=freeze").split())
     run(*pip, "install", "-q", "--no-warn-conflicts", "--root-user-action=ignore", "-e", ROOT)
     if changed := before - set(run(*pip, "list", "--format=freeze").split()):
@@ -55,8 +64,9 @@ def build_for_windows(folder, python, pins):
     install = [sys.executable, "-m", "uv", "pip", "install", "-q", "--target", folder / "Lib" / "site-packages"]
     install += ["--python-platform", "windows", "--python-version", python]
     run(*install, *libraries(pins), "-r", REQUIREMENTS / "wine.txt")
-    label = [line for line in (REQUIREMENTS / "label.txt").read_text().splitlines()[1:] if line != "numpymaxflow"]
-    run(*install, "--no-deps", *label)  # numpymaxflow has no wheel, and only scribbles need it.
+    label = [line for line in (REQUIREMENTS / "label.txt").read_text().splitlines() if line[0] != "#"]
+    label.remove("numpymaxflow")  # It has no wheel, and only scribbles need it.
+    run(*install, "--no-deps", *label)
 
 
 def passes(name, arguments):

@@ -147,7 +147,7 @@ def test_auto_ddp_trains_under_torchs_debug_mode(tmp_path, monkeypatch):
     """
     with running(tmp_path, "--nproc-per-node=2", write_script(tmp_path, body, group=True)) as run:
         code, _, output = run.ended()
-    assert code == 0 and "switched off" not in output, output
+    assert code == 0 and "process group is switched off" not in output, output
 
 
 @pytest.mark.skipif(version("torch") < (2, 10), reason="these flags came with torch 2.10")

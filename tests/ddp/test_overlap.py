@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from monai_ddp_ext import AutoDDP
+from monai_ddp_ext.compat.torch import BUCKET_REUSE
 from monai_ddp_ext.ddp.buckets import MIB, partition
 from tests.ddp.running import ranks
 
@@ -93,6 +94,7 @@ def test_only_the_threads_that_carry_buckets_give_way_to_backward(rank, own, glo
     assert before.items() <= after.items()
 
 
+@pytest.mark.skipif(bool(BUCKET_REUSE.missing()), reason="older CPU builds of torch cannot count a storage's users")
 @ranks(2)
 def test_a_steady_step_uses_the_same_memory_again(rank):
     model, addresses, decoys = AutoDDP(Stack(7)), set(), []

@@ -39,7 +39,7 @@ def small_unetr():
 
 
 def our_log(caplog):
-    return [record.getMessage() for record in caplog.records if record.name.startswith("monai_ddp_ext")]
+    return [record.getMessage() for record in caplog.records if record.name.startswith("monai_ddp_ext.ddp")]
 
 
 @pytest.mark.skipif(version("monai") < (1, 4), reason="UNETR has had unused parameters since MONAI 1.4")

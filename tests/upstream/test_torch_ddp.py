@@ -12,6 +12,7 @@ from torch.nn.parallel.distributed import _find_tensors
 from torch.utils.checkpoint import checkpoint
 
 from monai_ddp_ext import AutoDDP
+from monai_ddp_ext.compat.torch import BUCKET_REUSE
 from monai_ddp_ext.ddp.policy import MODES, objections
 from tests.ddp.graphs import Attributes, Fields, train
 from tests.ddp.running import ranks
@@ -85,6 +86,7 @@ def test_a_hook_outlives_freezing_and_accumulation_shows_in_the_version():
     assert versions[0] < versions[1] and not layer.weight.grad._is_view()
 
 
+@pytest.mark.skipif(bool(BUCKET_REUSE.missing()), reason="older CPU builds of torch cannot count a storage's users")
 def test_a_storage_counts_the_tensors_that_share_it():
     flat = torch.ones(4)
     count = partial(torch._C._storage_Use_Count, flat.untyped_storage()._cdata)

@@ -38,10 +38,12 @@ class PrivateNames:
 
     def _explain(self, missing: list[str]) -> str:
         installed = f"{self.library} {version_text(self.library)}".strip()
-        return (
-            f"{installed} has no {', '.join(name.replace(':', '.') for name in missing)}. Upgrade monai-ddp-ext, or "
-            f"run: pip install '{self.library}=={SUPPORTED[self.library].newest}.*'"
-        )
+        names = ", ".join(name.replace(":", ".") for name in missing)
+        return f"{installed} has no {names}. {version_remedy(self.library)}"
+
+
+def version_remedy(library: str) -> str:
+    return f"Upgrade monai-ddp-ext, or run: pip install '{library}=={SUPPORTED[library].newest}.*'"
 
 
 def _holds(instance: object, name: str) -> bool:

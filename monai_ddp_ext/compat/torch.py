@@ -1,11 +1,12 @@
 """torch 2.4 and later."""
 
+import socket
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
-from monai_ddp_ext.compat.installed import release
 from monai_ddp_ext.compat.private import PrivateNames
 
 _DDP = "torch.nn.parallel:DistributedDataParallel"
@@ -68,15 +69,16 @@ NUMA_BINDING = PrivateNames(
 )
 
 
-def version() -> tuple[int, ...]:
-    import torch
+def serve_store(listener: socket.socket) -> Any:
+    """A `TCPStore` server that takes over a listening socket."""
+    from torch.distributed import TCPStore
 
-    return release(torch.__version__)
-
-
-def store_on_listener(descriptor: int) -> dict[str, Any]:
-    """`TCPStore`'s arguments for a socket that listens already. Up to 2.6, its libuv server takes none."""
-    return {"master_listen_fd": descriptor} | ({"use_libuv": False} if version() < (2, 7) else {})
+    port = listener.getsockname()[1]
+    serve = partial(TCPStore, "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    try:
+        return serve()
+    except NotImplementedError:  # Older torch's libuv server takes no socket.
+        return serve(use_libuv=False)
 
 
 def group_timeout(group: Any, device: Any) -> timedelta:

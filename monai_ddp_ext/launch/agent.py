@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from monai_ddp_ext.compat import torch as torch_compat
+from monai_ddp_ext.compat.private import version_remedy
 from monai_ddp_ext.diagnose.records import Ending, Outcome
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.launch import processes
@@ -82,6 +83,11 @@ class Agent:
                 self._has_workers = False
         except UsageError as failure:
             self._send("refusal", str(failure))
+        except (AttributeError, ImportError, NotImplementedError) as failure:
+            if self._has_workers:
+                self._send("breakdown", traceback.format_exc())
+            else:
+                self._send("refusal", f"The workers cannot be started ({failure}). {version_remedy('torch')}")
         except BaseException:
             self._send("breakdown", traceback.format_exc())
 

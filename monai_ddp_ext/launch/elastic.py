@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from torch.distributed import PrefixStore, Store, TCPStore
+from torch.distributed import PrefixStore, Store
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousParameters, registry
 
@@ -123,8 +123,7 @@ def _serve_store(interface: str) -> tuple[Store, int]:
     family = socket.AF_INET6 if everywhere else socket.AF_INET
     listener = socket.create_server((interface, 0), family=family, dualstack_ipv6=everywhere)
     port = listener.getsockname()[1]
-    options = torch_compat.store_on_listener(listener.detach())
-    return TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, **options), port
+    return torch_compat.serve_store(listener), port
 
 
 def _refuse(message: str) -> None:

@@ -15,6 +15,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from monai_ddp_ext.cli.run import command
 from monai_ddp_ext.compat import torch as torch_compat
+from monai_ddp_ext.compat.installed import version
 from monai_ddp_ext.devices.binding import spawn_index
 from monai_ddp_ext.launch import witness
 from tests.ddp.running import ranks
@@ -28,7 +29,7 @@ def test_run_takes_every_flag_of_torchrun():
     assert theirs - ours == {"-h", "--help"} | ({"--print-completion"} & theirs)
 
 
-@pytest.mark.skipif(torch_compat.version() < (2, 9), reason="--numa-binding came with torch 2.9")
+@pytest.mark.skipif(version("torch") < (2, 9), reason="--numa-binding came with torch 2.9")
 def test_popen_gets_the_command_once_it_is_bound():
     """`SubprocessHandler._popen`. Without a GPU there is nothing to bind to, and the command goes on unchanged."""
     args = torchrun.get_args_parser().parse_args(["--numa-binding=node", f"--log-dir={os.devnull}", "script"])

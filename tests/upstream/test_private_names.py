@@ -117,6 +117,15 @@ def test_a_publisher_that_has_changed_publishes_by_itself(caplog):
     assert publisher._publish_path == "served" and "in one step is switched off" in caplog.text
 
 
+def test_a_torch_whose_launcher_has_changed_is_refused_before_any_worker_starts(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch.distributed.run'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with running(tmp_path, write_script(tmp_path, "print('hello')")) as run:
+        assert run.wait(120) == 2
+    (line,) = (tmp_path / "output").read_text().splitlines()
+    assert line.startswith("The workers cannot be started") and "pip install 'torch==" in line
+
+
 def test_trouble_in_torch_after_the_workers_have_finished_leaves_them_finished(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"

@@ -54,12 +54,15 @@ def _allowed(found: Inventory, entries: list[str]) -> list[Gpu]:
     by_entry = {gpu.entry: gpu for gpu in found.gpus}
     if found.mask is not None and entries == re.findall(r"[^\s,]+", found.mask):
         return list(found.gpus)
-    if all(entry in by_entry for entry in entries):
+    if found.mask is None:
+        entries = [f"cuda:{entry}" if entry.isdecimal() else entry for entry in entries]
+    elif all(entry in by_entry for entry in entries):
         entries = [str(by_entry[entry].index) for entry in entries]
     try:
         return list(choose(found, gpus=entries).gpus)
     except UsageError as refusal:
-        raise UsageError(f"The device setting has {MASK} '{','.join(entries)}'. {refusal}") from None
+        given = ",".join(entries).replace("cuda:", "")
+        raise UsageError(f"The device setting has {MASK} '{given}'. {refusal}") from None
 
 
 def _entries(setting: Mapping[str, Any]) -> list[str]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from monai_ddp_ext.devices.gpus import MASK, Gpu, Inventory
+from monai_ddp_ext.devices.gpus import Gpu, Inventory
 from monai_ddp_ext.devices.placement import Placement
 from monai_ddp_ext.errors import UsageError
 
@@ -23,27 +23,45 @@ def choose(
     if words == ["cpu"] or not (named or inventory.gpus):
         return Placement(count or 1, notes=inventory.notes, unchecked=not named)
 
-    allowed = _named(inventory, words) if named else list(inventory.gpus)
+    allowed = _named(inventory, words) if named else [gpu for gpu in inventory.gpus if not gpu.is_lost]
+    lost = [] if named else [gpu for gpu in inventory.gpus if gpu.is_lost]
+    if lost and (count or 1) > len(allowed):
+        raise UsageError(
+            f"Only {len(allowed)} GPU(s) can be used: the driver has lost {', '.join(map(str, lost))}. Run nvidia-smi "
+            "to see why, ask for fewer workers, or set gpus to 'cpu'."
+        )
     if count and count > len(allowed):
         raise UsageError(
             f"{count} workers need {count} GPUs, but "
             + (f"gpus names {len(allowed)}." if named else f"{_available(inventory)}.")
             + f" Workers cannot share a GPU: ask for {len(allowed)}, or set gpus to 'cpu'."
         )
+    unfit = [gpu for gpu in allowed if inventory.drawback(gpu)]
     if not named:
-        roomy = [gpu for gpu in allowed if not gpu.is_full]
-        full = sorted((gpu for gpu in allowed if gpu.is_full), key=lambda gpu: -(gpu.free or 0))
-        allowed, count = roomy + full, count or len(roomy) or 1
+        fit = [gpu for gpu in allowed if gpu not in unfit]
+        allowed, count = fit + sorted(unfit, key=lambda gpu: (gpu.is_taken, -(gpu.free or 0))), count or len(fit) or 1
     chosen, spare = allowed[:count], allowed[count or len(allowed) :]
 
     notes = list(inventory.notes)
     for gpu in chosen:
         if gpu.is_full:
             notes.append(f"{gpu} has only {gpu.memory}: another job has filled it. Training may run out of memory.")
-    for gpu in spare:
-        if gpu.is_full and not named and (workers == "auto" or gpu.index < len(chosen)):
-            notes.append(f"Skipping {gpu}: another job has filled it ({gpu.memory}).")
-    return Placement(len(chosen), tuple(chosen), tuple(notes), tuple(spare), named, by_slot=inventory.mask is None)
+        elif gpu in unfit:
+            notes.append(f"Using {gpu}, although {inventory.drawback(gpu)}.")
+    for gpu in [] if named else lost + spare:
+        if inventory.drawback(gpu) and (workers == "auto" or gpu.index <= max(each.index for each in chosen)):
+            notes.append(f"Skipping {gpu}: {inventory.drawback(gpu)}.")
+    return Placement(
+        len(chosen),
+        tuple(chosen),
+        tuple(notes),
+        tuple(spare),
+        named,
+        by_slot=inventory.mask is None and not inventory.from_torch,
+        unchecked=inventory.from_torch,
+        unfit=tuple(unfit),
+        mask_variable=inventory.mask_variable,
+    )
 
 
 def _worker_count(workers: int | str) -> int | None:
@@ -77,6 +95,8 @@ def _matching(inventory: Inventory, word: str) -> Sequence[Gpu]:
         if last >= len(inventory.gpus):
             remedy = "Name one of those, or use 'all'." if inventory.gpus else "Use 'all' to train on the CPU."
             raise UsageError(f"GPU {last} does not exist: {_available(inventory)}. {remedy}")
+        if first <= last and word.startswith("cuda:"):
+            return [inventory.at_cuda_number(number) for number in range(first, last + 1)]
         if first <= last:
             return inventory.gpus[first : last + 1]
     elif word.startswith(("gpu-", "mig-")):
@@ -93,4 +113,5 @@ def _available(inventory: Inventory) -> str:
     have = {0: "no GPU", 1: "only GPU 0"}.get(count, f"GPUs 0 to {count - 1}")
     if inventory.mask is None:
         return f"this machine has {have}"
-    return f"{MASK} is '{inventory.mask}', and counting within it there {'are' if count > 1 else 'is'} {have}"
+    verb = "are" if count > 1 else "is"
+    return f"{inventory.mask_variable} is '{inventory.mask}', and counting within it there {verb} {have}"

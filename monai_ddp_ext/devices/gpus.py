@@ -1,12 +1,13 @@
 """GPUs as plain values, and what `CUDA_VISIBLE_DEVICES` leaves of them."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 GIB = 2**30
 MASK = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
+_DISPLAY_CARD = 8 * GIB  # at most
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Gpu:
     name: str = ""
     total: int | None = None  # bytes; None where the driver does not say
     free: int | None = None
+    is_lost: bool = False  # it has fallen off the bus, or is closed to us
+    is_taken: bool = False  # it is in exclusive mode, and another process has it
 
     @property
     def is_mig(self) -> bool:
@@ -53,6 +56,35 @@ class Inventory:
     gpus: tuple[Gpu, ...] = ()
     mask: str | None = None
     notes: tuple[str, ...] = ()
+    mask_variable: str = MASK
+    from_torch: bool = False  # NVML showed no GPU, so the numbers are torch's
+    cuda_names: Callable[[], Sequence[str]] | None = field(default=None, compare=False)
+    """Asks for the models in CUDA's order. None where that order is known to be this one."""
+
+    def at_cuda_number(self, number: int) -> Gpu:
+        """The GPU that torch calls `cuda:number`. CUDA counts the fastest model first, and within a model by slot."""
+        names = self.cuda_names() if self.cuda_names else ()
+        if number < len(names):
+            alike, earlier = (
+                [gpu for gpu in self.gpus if gpu.name == names[number]],
+                names[:number].count(names[number]),
+            )
+            if earlier < len(alike):
+                return alike[earlier]
+        return self.gpus[number]
+
+    def drawback(self, gpu: Gpu) -> str | None:
+        """Why this GPU should not be chosen unasked."""
+        if gpu.is_lost:
+            return "the driver has lost it, or keeps it from us (see nvidia-smi)"
+        if gpu.is_taken:
+            return "it is in exclusive mode, and another process has it"
+        if gpu.is_full:
+            return f"another job has filled it ({gpu.memory})"
+        largest = max((other.total or 0 for other in self.gpus), default=0)
+        if gpu.total and not gpu.is_mig and gpu.total <= min(_DISPLAY_CARD, largest / 3):
+            return f"it is a small card ({gpu.name}, {gpu.total / GIB:.0f} GiB) beside larger ones"
+        return None
 
 
 @dataclass(frozen=True)
@@ -63,14 +95,19 @@ class Board:
     instances: tuple[Gpu, ...] = ()
 
 
-def visible(boards: Sequence[Board], env: Mapping[str, str]) -> Inventory:
+def visible(
+    boards: Sequence[Board], env: Mapping[str, str], cuda_names: Callable[[], Sequence[str]] | None = None
+) -> Inventory:
     """Apply the mask in `env` as CUDA does: in its order, up to the first entry that names no GPU."""
     mask = env.get(MASK)
-    if mask is None:
-        found = [gpu for board in boards for gpu in board.instances or (board.gpu,)]
-        return Inventory(_numbered(found))
     # CUDA counts the fastest model first, and NVML by slot. With mixed models a number's memory cannot be looked up.
     same_order = env.get(ORDER) == "PCI_BUS_ID" or len({board.gpu.name for board in boards}) == 1
+    if mask is None:
+        found = [gpu for board in boards for gpu in board.instances or (board.gpu,)]
+        # CUDA gives a lost GPU no number, so those behind one are selected by UUID.
+        first_lost = next((place for place, gpu in enumerate(found) if gpu.is_lost), len(found))
+        found[first_lost:] = [replace(gpu, entry=gpu.uuid or gpu.entry) for gpu in found[first_lost:]]
+        return Inventory(_numbered(found), cuda_names=None if same_order and first_lost == len(found) else cuda_names)
     found, notes = [], []
     for entry in (part.strip() for part in mask.split(",")):
         gpu = _find(entry, boards, same_order)

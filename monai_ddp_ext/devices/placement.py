@@ -17,7 +17,9 @@ class Placement:
     spare: tuple[Gpu, ...] = ()  # allowed, but given to no worker
     named: bool = False  # the user chose the GPUs, so we never swap them
     by_slot: bool = False  # no mask was inherited, so the numbers are nvidia-smi's
-    unchecked: bool = False  # the driver showed no GPU, so any that torch sees (as with ROCm) stay visible
+    unchecked: bool = False  # NVML showed no GPU. If torch showed none either, none is hidden from the workers
+    unfit: tuple[Gpu, ...] = ()  # those that `Inventory.drawback` speaks against
+    mask_variable: str = MASK
 
     @classmethod
     def cpu(cls, workers: int) -> "Placement":
@@ -30,7 +32,7 @@ class Placement:
 
     def without(self, gpu: Gpu) -> "Placement | None":
         """The same, with a spare GPU in place of this one, or else one worker fewer. None if no GPU would be left."""
-        stand_in = tuple(spare for spare in self.spare if not spare.is_full)[:1]
+        stand_in = tuple(spare for spare in self.spare if spare not in self.unfit)[:1]
         gpus = tuple(other for other in self.gpus if other.entry != gpu.entry) + stand_in
         spare = tuple(other for other in self.spare if other not in stand_in)
         return replace(self, workers=len(gpus), gpus=gpus, spare=spare, notes=()) if gpus else None
@@ -40,7 +42,7 @@ class Placement:
 
     def environment(self, local_rank: int, show_spare: bool = False) -> dict[str, str]:
         """The variables that put a worker on its device."""
-        if self.unchecked:
+        if self.unchecked and not self.gpus:
             return {DEVICE: "", BACKEND: ""}
         if not self.gpus:
             return {MASK: "", DEVICE: "cpu", BACKEND: "gloo"}
@@ -50,7 +52,7 @@ class Placement:
             return {**order, MASK: self.gpus[local_rank].entry, DEVICE: "own", BACKEND: "gloo"}
         # Every worker sees all of the job's GPUs: scripts count them, and NCCL needs them for direct transfers.
         shown = self.gpus + tuple(gpu for gpu in self.spare if show_spare and not gpu.is_mig)
-        return {**order, MASK: ",".join(gpu.entry for gpu in shown), DEVICE: "cuda", BACKEND: "nccl"}
+        return {**order, self.mask_variable: ",".join(gpu.entry for gpu in shown), DEVICE: "cuda", BACKEND: "nccl"}
 
     def __str__(self) -> str:
         workers = f"{self.workers} worker{'s' * (self.workers > 1)}"

@@ -48,7 +48,8 @@ def place(request: Mapping[str, Any], options: Options) -> Placement:
     if machine.gpus and clean(device) == "cpu":
         gpus = "cpu"
     elif machine.gpus and device and not multi_gpu and gpus in (None, "", "all"):
-        gpus = name_to_device(device).partition(":")[2]
+        gpus = name_to_device(device)  # By CUDA's number, or plain "cuda" for any GPU.
+        gpus = gpus if gpus.partition(":")[2] else None
     return within_reach(choose(machine, gpus=gpus, workers=options.workers, multi_gpu=multi_gpu))
 
 

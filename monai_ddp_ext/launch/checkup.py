@@ -38,18 +38,18 @@ def torch_build() -> Build:
     import torch.distributed as dist
 
     gloo, nccl = dist.is_available() and dist.is_gloo_available(), dist.is_available() and dist.is_nccl_available()
-    return Build(torch.__version__, torch.version.cuda, gloo, nccl, torch.cuda.is_available())
+    return Build(torch.__version__, torch.version.cuda or torch.version.hip, gloo, nccl, torch.cuda.is_available())
 
 
 def check_gpus(inventory: Inventory) -> Iterator[Finding]:
     yield from (Finding("gpus", "warning", note) for note in inventory.notes)
     if not inventory.gpus:
         mask = "" if inventory.mask is None else f" (CUDA_VISIBLE_DEVICES is '{inventory.mask}')"
-        yield Finding("gpus", "warning", f"No NVIDIA GPU is visible{mask}. Training runs on the CPU.")
+        yield Finding("gpus", "warning", f"No GPU is visible{mask}. Training runs on the CPU.")
     for gpu in inventory.gpus:
         fact = f"{gpu}: {gpu.name or 'unknown model'}, {gpu.memory}."
-        if gpu.is_full:
-            yield Finding("gpus", "warning", f"{fact} Another job has filled it; it is skipped unless you name it.")
+        if drawback := inventory.drawback(gpu):
+            yield Finding("gpus", "warning", f"{fact} It is skipped unless you name it: {drawback}.")
         else:
             yield Finding("gpus", "ok", fact)
 

@@ -4,13 +4,20 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
+import torch
 
-from monai_ddp_ext.devices import inventory
+from monai_ddp_ext.auto3dseg.placement import place as place_algo
+from monai_ddp_ext.devices import choose, inventory
 from monai_ddp_ext.devices.gpus import GIB
+from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.label import request
+from monai_ddp_ext.launch.checkup import check_gpus
+from monai_ddp_ext.options import Options
 
 
-def board(uuid, name="A100", free=70, instances=()):
-    return SimpleNamespace(uuid=uuid, name=name, total=80 * GIB, free=free * GIB, instances=instances)
+def board(uuid, name="A100", free=70, instances=(), total=80, mode=0, processes=()):
+    facts = {"instances": instances, "mode": mode, "processes": processes}
+    return SimpleNamespace(uuid=uuid, name=name, total=total * GIB, free=free * GIB, **facts)
 
 
 def fail(code):
@@ -29,6 +36,8 @@ def seen(monkeypatch):
             "nvmlDeviceGetName": lambda gpu: gpu.name,
             "nvmlDeviceGetMemoryInfo": lambda gpu: fail(pynvml.NVML_ERROR_NO_PERMISSION) if gpu.instances else gpu,
             "nvmlDeviceGetMigMode": lambda gpu: [1, 1] if gpu.instances else fail(pynvml.NVML_ERROR_NOT_SUPPORTED),
+            "nvmlDeviceGetComputeMode": lambda gpu: gpu.mode,
+            "nvmlDeviceGetComputeRunningProcesses": lambda gpu: gpu.processes,
             "nvmlDeviceGetMaxMigDeviceCount": lambda gpu: len(gpu.instances),
             "nvmlDeviceGetMigDeviceHandleByIndex": lambda gpu, slot: gpu.instances[slot] or fail(6),
         }
@@ -92,3 +101,66 @@ def test_a_broken_driver_is_mentioned_and_a_missing_one_is_not(monkeypatch):
     assert "does not answer" in inventory().notes[0]
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: fail(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
     assert (inventory().gpus, inventory().notes) == ((), ())
+
+
+WORKSTATION = [board("GPU-a", "T400", free=2, total=2), board("GPU-b"), board("GPU-c")]
+
+
+def torch_sees(monkeypatch, *names):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(names))
+    monkeypatch.setattr(torch.cuda, "get_device_name", names.__getitem__)
+
+
+def mask_of(placement):
+    return placement.environment(0)["CUDA_VISIBLE_DEVICES"]
+
+
+def test_a_display_card_is_left_out_unless_it_is_named_or_needed(seen):
+    found = seen(WORKSTATION)
+    assert [mask_of(choose(found, workers=workers)) for workers in (1, 2, "auto", 3)] == ["1", "1,2", "1,2", "1,2,0"]
+    assert choose(found, workers=1).notes == ("Skipping GPU 0: it is a small card (T400, 2 GiB) beside larger ones.",)
+    assert choose(found, gpus="0").notes[0].startswith("Using GPU 0, although it is a small card")
+    assert choose(found).without(found.gpus[1]).workers == 1
+    assert choose(seen([board("GPU-a", "RTX 4090", free=24, total=24), board("GPU-b")])).workers == 2
+    assert choose(seen([WORKSTATION[0], board("GPU-b", "T400", free=2, total=2)])).workers == 2
+
+
+def test_cudas_numbers_are_not_taken_for_nvmls(seen, monkeypatch):
+    found = seen(WORKSTATION)
+    torch_sees(monkeypatch, "A100", "A100", "T400")
+    assert [mask_of(choose(found, gpus=f"cuda:{number}")) for number in range(3)] == ["1", "2", "0"]
+    assert mask_of(request.place({"multi_gpu": False, "device": "A100:1"}, Options())) == "2"
+    assert mask_of(place_algo(found, {"CUDA_VISIBLE_DEVICES": "0,1", "n_devices": 2}, None, "auto")) == "1,2"
+    assert mask_of(choose(seen(WORKSTATION, CUDA_DEVICE_ORDER="PCI_BUS_ID"), gpus="cuda:0")) == "0"
+
+
+def test_a_lost_gpu_is_left_out_and_shifts_no_other(seen):
+    found = seen([FOUR[3], None, FOUR[2]])
+    placement = choose(found, workers=2)
+    assert placement.environment(0, show_spare=True)["CUDA_VISIBLE_DEVICES"] == "0,GPU-cccccccc"
+    assert placement.notes[0].startswith("Skipping GPU 1: the driver has lost it")
+    assert [finding.level for finding in check_gpus(found)] == ["ok", "warning", "ok"]
+    for found, workers in ((seen([FOUR[3], None]), 2), (seen([None]), "auto")):
+        with pytest.raises(UsageError, match="the driver has lost GPU"):
+            choose(found, workers=workers)
+
+
+def test_an_exclusive_gpu_is_left_out_if_it_is_taken(seen, tmp_path):
+    exclusive = pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    boards = [board("GPU-a", mode=exclusive, processes=[1]), board("GPU-b", mode=exclusive)]
+    placement = choose(seen(boards, CUDA_MPS_PIPE_DIRECTORY=str(tmp_path)))
+    assert mask_of(placement) == "1" and "exclusive mode" in placement.notes[0]
+    (tmp_path / "control").touch()
+    assert mask_of(choose(seen(boards, CUDA_MPS_PIPE_DIRECTORY=str(tmp_path)))) == "0,1"
+
+
+def test_without_nvml_the_gpus_are_those_that_torch_counts(seen, monkeypatch):
+    torch_sees(monkeypatch, "MI250", "MI250")
+    assert choose(seen([])).environment(1) == {
+        "CUDA_VISIBLE_DEVICES": "0,1",
+        "MONAI_DDP_DEVICE": "cuda",
+        "MONAI_DDP_BACKEND": "nccl",
+    }
+    monkeypatch.setattr(torch.version, "hip", "6.2")
+    assert choose(seen([], HIP_VISIBLE_DEVICES="4,6"), gpus="1").environment(0)["HIP_VISIBLE_DEVICES"] == "6"

@@ -26,10 +26,10 @@ _TRIAL_TIMEOUT = 60.0
     help="Where training writes: its disk and its MLflow stores are checked.  [default: here]",
 )
 @click.option("--store", "stores", multiple=True, help="An MLflow store to check in place of those: a path or URI.")
-@click.option("--gpus", default="all", help="The GPUs to choose the trial's two from, such as 2,3.")
+@click.option("--gpus", default="all", help="The GPUs to try, such as 2,3.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def command(folder: Path, stores: tuple[str, ...], gpus: str, as_json: bool) -> None:
-    """Check whether this machine can train, ending with a real two-worker all-reduce.
+    """Check whether this machine can train, ending with a real all-reduce over all its GPUs.
 
     Changes nothing. Exits with 1 if it finds something that cannot work.
     """
@@ -52,6 +52,7 @@ def _examine(folder: Path, stores: tuple[str, ...], gpus: str) -> Iterator["Find
     from monai_ddp_ext.devices import Placement, choose, inventory
     from monai_ddp_ext.diagnose.preflight import Finding, cheap_checks
     from monai_ddp_ext.launch import checkup
+    from monai_ddp_ext.launch.trial import check_links
 
     found = inventory()
     placement = choose(found, gpus=gpus)
@@ -71,10 +72,10 @@ def _examine(folder: Path, stores: tuple[str, ...], gpus: str) -> Iterator["Find
         yield Finding("supervision", "warning", f"Not available, because {reason}. {lacks}")
         return
     # Workers cannot share a GPU, so a single GPU is tried alone, and the pair on the CPU.
-    trials = [placement.limit(2)] * bool(placement.gpus) + [Placement.cpu(2)] * (len(placement.gpus) < 2)
+    trials = [placement] * bool(placement.gpus) + [Placement.cpu(2)] * (len(placement.gpus) < 2)
     for trial in trials:
         with _stdout_to_stderr():
-            outcome = checkup.check_all_reduce(trial, _TRIAL_TIMEOUT)
+            outcome = check_links(trial, lambda some, env: checkup.check_all_reduce(some, _TRIAL_TIMEOUT, env))
         yield outcome
 
 

@@ -1,5 +1,6 @@
 """torch 2.4 and later."""
 
+import json
 import socket
 import sys
 from collections.abc import Callable, Sequence
@@ -88,6 +89,20 @@ def group_timeout(group: Any, device: Any) -> timedelta:
     backend = group._get_backend(device)
     backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
     return getattr(getattr(backend, "options", None), "_timeout", _WITHOUT_TIMEOUT)
+
+
+def has_unfinished_collective() -> bool | None:
+    """Whether NCCL has yet to complete a collective that this rank enqueued. None where torch does not say.
+
+    It says from 2.5, while its flight recorder is on. Nothing is imported: this runs beside the user's script.
+    """
+    try:
+        dump = sys.modules["torch"]._C._distributed_c10d._dump_nccl_trace_json
+        groups = json.loads(dump(includeCollectives=False))["pg_status"].values()
+        behind = [int(each["last_completed_collective"]) < int(each["last_enqueued_collective"]) for each in groups]
+    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
+        return None
+    return any(behind) if behind else None
 
 
 def in_compiled_autograd() -> bool:

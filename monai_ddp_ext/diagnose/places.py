@@ -13,6 +13,7 @@ _COLLECTIVE = re.compile(
 # In those files too, but computing: pickling objects, or calling the wrapped network.
 _NOT_WAITING = re.compile(r"<module>|_object_to_tensor|_tensor_to_object|_run_ddp_forward")
 _PRINTED_FRAME = re.compile(r'^  File "(.*)", line (\d+),? in (.*?)\r?$', re.MULTILINE)
+_AWAITING = re.compile(r"/(threading|queue|selectors|subprocess|multiprocessing/\w+|concurrent/futures/\w+)\.py$")
 _BACKWARD = re.compile(r"/torch/autograd/|/monai_ddp_ext/ddp/")
 
 
@@ -49,6 +50,11 @@ def place(frames: Sequence[Frame]) -> str | None:
 
 def is_in_collective(frames: Sequence[Frame]) -> bool:
     return bool(frames and _COLLECTIVE.search(frames[-1].file) and not _NOT_WAITING.fullmatch(frames[-1].function))
+
+
+def is_awaiting_helper(frames: Sequence[Frame]) -> bool:
+    """There it stands still while a thread or a process of its own does the work, as in caching."""
+    return bool(frames and _AWAITING.search(frames[-1].file))
 
 
 def is_in_backward(frames: Sequence[Frame]) -> bool:

@@ -1,18 +1,20 @@
 """Tell a hang from a long wait, and name the rank that the others wait for.
 
 A job is hung when no rank has made progress for the whole limit, and no rank has worked either. The work of a rank
-that waits for another does not count: waiting on NCCL keeps a core busy.
+that waits for another does not count: waiting on NCCL keeps a core busy. So when a GPU or a link hangs, all ranks
+seem to work, and only their unfinished collectives show it.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from monai_ddp_ext.diagnose.places import Frame, is_in_backward, is_in_collective, place
+from monai_ddp_ext.diagnose.places import Frame, is_awaiting_helper, is_in_backward, is_in_collective, place
 
 # Seconds, where the user set no timeout.
 _STOPPED_LIMIT, _LEAST_LIMIT, _SUSPICION = 15.0, 60.0, 300.0
 _STEPS_IN_LIMIT = 10
+_NCCLS_LIMIT = 570.0  # torch ends a collective after 600, and we look only every few seconds
 
 
 @dataclass(frozen=True)
@@ -37,16 +39,19 @@ class Sighting:
     is_mute: bool = False
     """It does not answer: compiled code holds the interpreter lock."""
     place: str | None = None
+    unfinished: bool | None = None
+    """A collective that it started has not completed, or never can. None if that is not known."""
+    on_nccl: bool = False
+    awaits_helper: bool = False
 
     @classmethod
     def at(cls, frames: Sequence[Frame], **facts: Any) -> "Sighting":
-        return cls(
-            in_collective=is_in_collective(frames), in_backward=is_in_backward(frames), place=place(frames), **facts
-        )
+        where = {"in_collective": is_in_collective(frames), "in_backward": is_in_backward(frames)}
+        return cls(**{**where, "awaits_helper": is_awaiting_helper(frames), "place": place(frames), **facts})
 
     @property
     def may_be_waiting(self) -> bool:
-        return self.in_collective or self.in_backward
+        return self.in_collective or self.in_backward or bool(self.unfinished)
 
     def is_ahead_of(self, other: "Sighting") -> bool:
         return any(count > other.collectives.get(group, count) for group, count in self.collectives.items())
@@ -76,6 +81,8 @@ def judge(sightings: Sequence[Sighting], timeout: float | str) -> Stall | None:
 
     limit, active = _limit(sightings, timeout), _not_waiting(sightings)
     quiet = min(sighting.without_progress for sighting in sightings)
+    if stall := _on_the_gpus(sightings, quiet, limit):
+        return stall
     arrivals = [sighting.without_moving for sighting in sightings if sighting.in_collective]
     idle = min([*(sighting.without_work for sighting in active), *arrivals], default=quiet)
     if limit is not None and min(quiet, idle) >= limit:
@@ -92,6 +99,24 @@ def judge(sightings: Sequence[Sighting], timeout: float | str) -> Stall | None:
             text = f"The others have waited {quiet:.0f} s for worker {busy.rank}, which is still working{where}."
             return Stall(busy.rank, text, is_certain=False)
     return None
+
+
+def _on_the_gpus(sightings: Sequence[Sighting], quiet: float, limit: float | None) -> Stall | None:
+    """Every rank stands at one line, however busy, and none of them is doing what the others wait for."""
+    still = min(quiet, *(each.without_moving for each in sightings))
+    if any(each.awaits_helper or each.is_mute for each in sightings):
+        return None
+    if all(each.unfinished for each in sightings) and still >= (limit or _NCCLS_LIMIT):
+        fact = "Every worker has started a collective that does not complete"
+    elif all(each.on_nccl and each.unfinished is None for each in sightings) and still >= max(limit or 0, _NCCLS_LIMIT):
+        if len(_not_waiting(sightings)) not in (0, len(sightings)):
+            return None
+        fact = "No worker has left its line"
+    else:
+        return None
+    stall = awaited(sightings)
+    advice = "A GPU or a link between two may have hung: run `monai-ddp doctor`."
+    return Stall(stall.rank, f"No progress for {quiet:.0f} s. {fact}. {stall.evidence} {advice}")
 
 
 def awaited(sightings: Sequence[Sighting]) -> Stall:

@@ -1,9 +1,7 @@
 """The checks of `monai-ddp doctor` that are too slow to run before every training."""
 
-import json
 import os
 import sqlite3
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -11,9 +9,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from monai_ddp_ext.compat.mlflow import refuses_file_stores
-from monai_ddp_ext.devices import Inventory, Placement
-from monai_ddp_ext.diagnose.preflight import Finding, size
+from monai_ddp_ext.devices import Inventory
+from monai_ddp_ext.diagnose.preflight import Finding
 from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.launch.trial import check_all_reduce as check_all_reduce
 from monai_ddp_ext.tracking.check import check_store
 from monai_ddp_ext.tracking.findings import counted
 from monai_ddp_ext.tracking.layout import local_path
@@ -121,20 +120,3 @@ def _check_database(path: Path) -> Finding:
         return Finding("store", "ok", f"{path} is a sound SQLite database.")
     damage = " ".join(verdict.split())
     return Finding("store", "error", f"{path} is damaged: {damage}. Restore a backup, or try sqlite3's .recover.")
-
-
-def check_all_reduce(placement: Placement, timeout: float) -> Finding:
-    """Start the workers as a training would, and have them add up known numbers."""
-    from monai_ddp_ext.launch import Job, supervise
-
-    with tempfile.TemporaryDirectory(prefix="monai-ddp-doctor-") as folder:
-        result = Path(folder, "result.json")
-        argv = ["-m", "monai_ddp_ext.launch.probe", str(result)]
-        report = supervise(Job(argv, placement, state_dir=Path(folder), hang_timeout=timeout))
-        if report.status == "stopped":
-            raise KeyboardInterrupt
-        if report.status != "finished":
-            return Finding("all_reduce", "error", f"{placement}: {report.cause}. {report.evidence} {report.remedy}")
-        trial = json.loads(result.read_text())
-    took = f"{size(trial['bytes'])} in {trial['seconds'] * 1000:.0f} ms"
-    return Finding("all_reduce", "ok", f"{placement} got the right sums over {trial['backend']} ({took}).")

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import IO
 
+from monai_ddp_ext.devices.ranks import BACKEND
 from monai_ddp_ext.diagnose.places import Frame, frames_in, is_in_collective
 from monai_ddp_ext.diagnose.records import Raised, WorkerRecord
 from monai_ddp_ext.diagnose.stalls import Sighting
@@ -52,6 +53,7 @@ class Child:
             theirs.close()
             os.close(lifeline)
             stderr.start()
+        self._on_nccl = env.get(BACKEND) == "nccl"
         self._stderr, self._activity = stderr, Activity(self.process.pid)
         self.record = replace(record, pid=self.process.pid)
         self._started = self._progressed = self._worked = self._moved = self._ran = self._answered = time.monotonic()
@@ -59,6 +61,8 @@ class Child:
         self._steps: deque[float] = deque(maxlen=50)
         self._frames: list[Frame] = []
         self._collectives: dict[str, int] = {}
+        self._unfinished: bool | None = None
+        self.last_collectives: dict[str, int] = {}  # how many it had started when its script ended
         self._ready = self._dumped = False
         self._sent: set[int] = set()
         self.has_answered = True
@@ -111,13 +115,14 @@ class Child:
                 if frames != self._frames:
                     self._moved = now
                 self._frames, self._collectives = frames, message["collectives"]
+                self._unfinished = message["unfinished"]
                 self.has_answered, self._answered, self._dumped = True, now, False
                 if not record.ended_by_us:
                     record.pending = message["pending"] and Raised.from_dict(message["pending"])
             case "error" if not record.ended_by_us:
                 record.error = Raised.from_dict(message["error"])
             case "returned":
-                record.returned = time.time()
+                record.returned, self.last_collectives = time.time(), message["collectives"]
 
     def has_progressed_within(self, seconds: float) -> bool:
         return time.monotonic() - self._progressed < seconds
@@ -151,8 +156,10 @@ class Child:
         """Start the clocks again, after a time in which the agent itself did not run."""
         self._progressed = self._worked = self._ran = time.monotonic()
 
-    def sighting(self) -> Sighting:
+    def sighting(self, left: Sequence[dict[str, int]] = ()) -> Sighting:
+        """`left` holds the `last_collectives` of other workers."""
         now = time.monotonic()
+        outran = any(count > last.get(group, count) for last in left for group, count in self._collectives.items())
         is_mute = not self.has_answered and now - self._answered > 0.4
         return Sighting.at(
             self._frames if self._dumped or not is_mute else [],
@@ -165,6 +172,8 @@ class Child:
             step=(statistics.median(self._steps) if self._steps else 0.0) if self._last_beat else None,
             collectives=self._collectives if self.has_answered else {},
             is_mute=is_mute,
+            unfinished=(outran or None) if self._unfinished is None else self._unfinished,
+            on_nccl=self._on_nccl and bool(self._collectives),
         )
 
     def send_signal(self, number: int) -> None:

@@ -14,6 +14,7 @@ VALUES = 2**22  # 16 MiB, about one bucket of gradients: a faulty link often pas
 
 
 def main(result: Path) -> None:
+    result.touch()  # Starts the trial's clock.
     device = join_group()
     rank, workers = dist.get_rank(), dist.get_world_size()
     pattern = (torch.arange(VALUES, device=device) % 1021).float()

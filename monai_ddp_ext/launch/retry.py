@@ -6,6 +6,7 @@ from monai_ddp_ext.diagnose.root_cause import Verdict
 
 # An attempt is still starting for so many beats or, if it sends none, seconds.
 _FIRST_BEATS, _FIRST_SECONDS = 10, 600
+_SLACK = 2**28  # bytes by which a desktop's use of a GPU varies
 
 
 def crowded_gpu(verdict: Verdict, outcome: Outcome, placement: Placement, now: Inventory) -> Gpu | None:
@@ -24,6 +25,13 @@ def elsewhere(gpu: Gpu, verdict: Verdict, outcome: Outcome, placement: Placement
         return None
     is_starting = record.beats <= _FIRST_BEATS if record.beats else (record.seconds or 0) <= _FIRST_SECONDS
     return placement.without(gpu) if is_starting else None
+
+
+def still_held(placement: Placement, now: Inventory) -> list[Gpu]:
+    """The job's GPUs that have less memory free than when it began. The driver frees a dead worker's in seconds."""
+    before = {gpu.entry: gpu.free for gpu in placement.gpus if gpu.free is not None}
+    known = [gpu for gpu in now.gpus if gpu.entry in before and gpu.free is not None]
+    return [gpu for gpu in known if (gpu.free or 0) < before[gpu.entry] - _SLACK]
 
 
 def advice(gpu: Gpu, now: Inventory) -> str:

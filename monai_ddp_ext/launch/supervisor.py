@@ -24,6 +24,7 @@ from monai_ddp_ext.launch.unsupervised import Unsupervised
 
 logger = logging.getLogger(__name__)
 
+_WAIT_FOR_MEMORY = 30.0
 _RUN_STATUS: dict[str, Any] = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 
 
@@ -73,10 +74,21 @@ def _attempt_until_done(job: Job, folder: StateDir, stop: StopRequests) -> Repor
             else:
                 return report
             job = replace(job, placement=placement)
+            _await_memory(placement, stop)
             if not agent.is_usable:
                 agent = AgentLink(job, env)
     finally:
         agent.close()
+
+
+def _await_memory(placement: Placement, stop: StopRequests) -> None:
+    deadline = time.monotonic() + _WAIT_FOR_MEMORY
+    while placement.gpus and not stop.signal and (held := retry.still_held(placement, inventory())):
+        if time.monotonic() > deadline:
+            return logger.warning(
+                "Restarting although %s has only %s, less than at the start.", held[0], held[0].memory
+            )
+        stop.sleep(0.25)
 
 
 def _what_next(

@@ -150,7 +150,7 @@ class Watch:
         return None
 
     def _judge(self) -> stalls.Stall | None:
-        own = [child.sighting() for child in self._running()]
+        own = [self._sighting(child) for child in self._running()]
         self._nodes.publish(sightings=[asdict(sighting) for sighting in own])
         for state in self._nodes.others.values():
             if "ending" not in state:
@@ -158,6 +158,9 @@ class Watch:
                     return None
                 own += [Sighting(**sighting) for sighting in state["sightings"]]
         return stalls.judge(own, self._order.hang_timeout)
+
+    def _sighting(self, child: Child) -> Sighting:
+        return child.sighting([other.last_collectives for other in self._children if other is not child])
 
     def _take_statements(self, ending: Ending) -> None:
         """Before we end the others: let the worker whose death was only echoed speak, and note where each stands."""
@@ -172,7 +175,7 @@ class Watch:
         for child in self._children:
             child.record.memory_ran_out = memory_ran_out
             if child.is_running and not child.has_failed:
-                child.record.sighting = child.sighting()
+                child.record.sighting = self._sighting(child)
 
     def _memory_ran_out(self) -> bool:
         """Whether it did lately. The kernel gives only a count, so this is asked regularly."""

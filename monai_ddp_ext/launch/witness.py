@@ -11,6 +11,7 @@ from contextlib import suppress
 from types import FrameType, TracebackType
 from typing import Any
 
+from monai_ddp_ext.compat.torch import has_unfinished_collective
 from monai_ddp_ext.launch import channel
 
 _MOST_FRAMES, _MOST_LINKS = 60, 8
@@ -41,8 +42,9 @@ def _answer(end: socket.socket) -> None:
             pending = describe(handled, with_source=False) if isinstance(handled, Exception) else None
             del handled
             # A daemon thread that is inside torch when the interpreter shuts down aborts the process.
-            collectives = _collectives() if threading.main_thread().is_alive() else {}
-            channel.post(end, kind="stand", frames=frames, collectives=collectives, pending=pending)
+            is_alive = threading.main_thread().is_alive()
+            counts, unfinished = (collectives(), has_unfinished_collective()) if is_alive else ({}, None)
+            channel.post(end, kind="stand", frames=frames, collectives=counts, unfinished=unfinished, pending=pending)
 
 
 def _frames(frame: FrameType | None) -> list[tuple[str, int, str]]:
@@ -50,7 +52,7 @@ def _frames(frame: FrameType | None) -> list[tuple[str, int, str]]:
     return stack[:_MOST_FRAMES][::-1] if frame else []
 
 
-def _collectives() -> dict[str, int]:
+def collectives() -> dict[str, int]:
     """How many collective calls this rank has started, in each of its process groups."""
     counts = {}
     with suppress(AttributeError, KeyError, RuntimeError):  # torch is not, or not fully, imported

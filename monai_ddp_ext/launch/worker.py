@@ -42,7 +42,7 @@ def main() -> None:
         raise SystemExit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1) from None
     finally:
         if os.getpid() == pid:
-            channel.post(end, kind="returned")
+            channel.post(end, kind="returned", collectives=witness.collectives())
 
 
 def _let_gloo_finish() -> None:

@@ -5,13 +5,16 @@ import subprocess
 import sys
 from contextlib import closing
 from dataclasses import replace
+from itertools import combinations
 
 import pytest
 from click.testing import CliRunner
 
 from monai_ddp_ext.cli import main
 from monai_ddp_ext.devices import Gpu, Inventory, Placement
+from monai_ddp_ext.diagnose.preflight import Finding
 from monai_ddp_ext.launch import checkup
+from monai_ddp_ext.launch.trial import check_links
 
 GIB = 2**30
 RUN = "0123456789abcdef0123456789abcdef"
@@ -83,3 +86,27 @@ def test_databases_servers_and_folders_that_are_no_store(tmp_path):
     found = list(checkup.check_stores([*stores, str(tmp_path)]))
     assert [finding.level for finding in found] == ["ok", "error", "ok", "warning", "warning"]
     assert "secret" not in found[2].message
+
+
+def test_a_trial_that_spins_ends_by_the_clock(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\n"
+        "def spin(tensor):\n"
+        "    while True: pass\n"
+        "if 'RANK' in os.environ:\n"
+        "    import torch; torch.Tensor.__int__ = spin\n"
+    )
+    found = checkup.check_all_reduce(Placement.cpu(2), 2, {"PYTHONPATH": str(tmp_path)})
+    assert found.level == "error" and "did not end in 2 s" in found.message
+
+
+@pytest.mark.parametrize("pair", list(combinations(range(4), 2)))
+@pytest.mark.parametrize("cured", [True, False])
+def test_the_pair_that_fails_is_named(pair, cured):
+    def trial(placement, env):
+        fails = set(pair) <= {gpu.index for gpu in placement.gpus} and not (cured and env == {"NCCL_P2P_DISABLE": "1"})
+        return Finding("all_reduce", "error" if fails else "ok", "hang.")
+
+    found = check_links(Placement(4, tuple(Gpu(index, str(index)) for index in range(4))), trial)
+    assert found.level == "error" and "GPU {} and GPU {} fail together".format(*pair) in found.message
+    assert ("=1 cures it" in found.message) == cured

@@ -62,3 +62,40 @@ def test_among_ranks_that_all_wait_the_one_behind_or_apart_is_named():
     assert undecided.rank is None
     assert "train.py:1 " in undecided.evidence
     assert "train.py:2 " in undecided.evidence
+
+
+def spinning(rank, **facts):
+    return seen(rank, 7, **{"busy": True, "on_nccl": True, "step": 0.1, **facts})
+
+
+def test_collectives_that_do_not_complete_are_a_hang_however_busy_the_ranks():
+    stall = judge([spinning(0, unfinished=True), spinning(1, unfinished=True)], "auto")
+    assert stall.is_certain and "does not complete" in stall.evidence
+    assert judge([spinning(rank, unfinished=True, quiet=30) for rank in range(2)], "auto") is None
+
+
+@pytest.mark.parametrize("facts", [{"unfinished": None}, {"unfinished": True, "step": None}], ids=str)
+def test_without_nccls_status_or_beats_it_ends_before_torch_would_end_it(facts):
+    assert judge([spinning(rank, quiet=280, **facts) for rank in range(2)], "auto") is None
+    assert judge([spinning(rank, quiet=590, **facts) for rank in range(2)], "auto").is_certain
+
+
+POOL = Frame("/env/lib/python3.11/threading.py", 9, "wait")
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        [{"unfinished": True, "calls": 6}, {"unfinished": False}],
+        [{"calls": 6}, {}],
+        [{"inside": C10D}, {}],
+        [{"unfinished": False}] * 2,
+        [{"inside": POOL}] * 2,
+        [{"without_moving": 2}] * 2,
+        [{"on_nccl": False}] * 2,
+    ],
+    ids=["one works", "one works, no status", "one in a barrier", "all work", "caching", "all move", "on the CPU"],
+)
+def test_long_work_on_gpus_stays_allowed(ranks):
+    stall = judge([spinning(rank, quiet=9000, **facts) for rank, facts in enumerate(ranks)], "auto")
+    assert not (stall and stall.is_certain)

@@ -110,3 +110,33 @@ def test_an_idle_script_is_left_alone_without_a_timeout(attempts, timeout):
 def test_missed_beats_end_a_job_without_a_timeout(attempts):
     verdict = attempts("beat('train'); time.sleep(200 * rank); dist.barrier()", group=True)
     assert (verdict.cause, verdict.rank) == ("hang", 1)
+
+
+# On a GPU a collective returns at once, and the CPU then spins in `.item()` without the interpreter lock.
+SPIN = """
+        import ctypes, json
+        def item():
+            os.nice(15)
+            libc, lock = ctypes.CDLL(None), ctypes.byref(ctypes.c_int())
+            libc.pthread_spin_init(lock, 0), libc.pthread_spin_lock(lock), libc.pthread_spin_lock(lock)
+        dist.all_reduce(torch.ones(1))
+"""
+
+
+def test_a_link_that_hangs_is_noticed_though_every_rank_spins(attempts):
+    """NCCL's status is made up, in the form that torch's flight recorder writes."""
+    body = """
+        status = {"pg_status": {"0": {"last_enqueued_collective": "6", "last_completed_collective": "5"}}}
+        torch._C._distributed_c10d._dump_nccl_trace_json = lambda includeCollectives: json.dumps(status).encode()
+        item()
+    """
+    verdict = attempts(SPIN + body, group=True, **SHORT)
+    assert (verdict.cause, verdict.rank) == ("hang", None) and "monai-ddp doctor" in verdict.evidence
+
+
+def test_a_rank_that_left_is_named_though_the_other_spins(attempts):
+    body = """
+        if rank == 0: dist.all_reduce(torch.ones(1), async_op=True), item()
+    """
+    verdict = attempts(SPIN + body, group=True, **SHORT)
+    assert (verdict.summary, verdict.rank) == ("it left early", 1)

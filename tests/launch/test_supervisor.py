@@ -153,3 +153,18 @@ def test_the_report_is_written_on_a_disk_that_the_job_has_filled(tmp_path):
 def test_a_job_that_cannot_start_is_refused(settings, words):
     with pytest.raises(UsageError, match=words):
         supervise(Job(**{"argv": [__file__], "placement": Placement.cpu(1), **settings}))
+
+
+def test_a_restart_waits_until_the_gpus_memory_is_free(tmp_path, monkeypatch):
+    """The GPU is made up: its driver frees the dead worker's memory at the third look."""
+    free = iter([23, 2, 2, 23])
+
+    def inventory():
+        gib = next(free)
+        (tmp_path / "free").write_text(str(gib))
+        return Inventory((Gpu(0, "0", total=24 * GIB, free=gib * GIB),))
+
+    monkeypatch.setattr(supervisor, "inventory", inventory)
+    body = "assert open('free').read() == '23'\nif not attempt(): os.kill(os.getpid(), signal.SIGKILL)"
+    report = supervise(Job([str(write_script(tmp_path, body))], choose(inventory()), tmp_path, 1, cwd=tmp_path))
+    assert report.status == "finished" and not list(free)

@@ -1,5 +1,6 @@
 """The parts of torch and Python, not all public, that the launcher stands on."""
 
+import json
 import multiprocessing
 import os
 import runpy
@@ -48,9 +49,15 @@ def test_stock_elastic_takes_a_peers_echo_for_the_root_cause():
 @ranks(1)
 def test_a_process_group_counts_its_collective_calls(rank):
     """The groups are found in `_world`, and counted by `_get_sequence_number_for_group`."""
-    (before,) = witness._collectives().values()
+    (before,) = witness.collectives().values()
     dist.all_reduce(torch.ones(1))
-    assert list(witness._collectives().values()) == [before + 1]
+    assert list(witness.collectives().values()) == [before + 1]
+
+
+@pytest.mark.skipif(version("torch") < (2, 5) or not dist.is_nccl_available(), reason="this torch has no such report")
+def test_nccls_report_has_a_status_for_each_group():
+    report = json.loads(torch._C._distributed_c10d._dump_nccl_trace_json(includeCollectives=False))
+    assert report["pg_status"] == {} and torch_compat.has_unfinished_collective() is None
 
 
 @ranks(1)

@@ -170,7 +170,7 @@ def test_elastics_file_timer_kills_a_worker_that_overruns(tmp_path, monkeypatch)
         with timer.expires(after=0.1): time.sleep(60)
     """
     with running(tmp_path, write_script(tmp_path, body)) as run:
-        assert run.ended()[1]["summary"] == "killed by SIGKILL"
+        assert run.ended()[1]["cause"] == "killed"  # Older torch kills the agent with it.
 
 
 def test_a_port_that_is_taken_is_named(tmp_path):

@@ -6,6 +6,7 @@ import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -27,6 +28,8 @@ class Averager(Agreement):
     def __init__(self, contents: Contents, record: Record, link: Link, cap: int) -> None:
         super().__init__(contents, record, link)
         self._reducer = Reducer(self.parameters, link, cap) if link.size > 1 else None
+        # In this mode each collective waits for all ranks as it starts, and ranks reach their buckets in any order.
+        self._overlaps = dist.get_debug_level() != dist.DebugLevel.DETAIL
         self._ids = {id(parameter) for parameter in self.parameters}
         self._warned = False
         # Since the optimizer's last step:
@@ -56,7 +59,11 @@ class Averager(Agreement):
             self._reducer.start()
 
     def arrived(self, index: int) -> None:
-        if self._reducer and self._reducer.arrived(index, self.counts[index], self.accumulators[index]):
+        if (
+            self._reducer
+            and self._overlaps
+            and self._reducer.arrived(index, self.counts[index], self.accumulators[index])
+        ):
             with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
                 self._reducer.send()
 

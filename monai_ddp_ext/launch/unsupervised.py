@@ -122,7 +122,7 @@ def _take(record: WorkerRecord, message: channel.Message) -> None:
 def _say_what_is_missing() -> None:
     logger.warning(
         "Training on one worker without supervision, because %s: a crash is not restarted, and a hang is not noticed. "
-        "A training with checkpoints resumes when you start it again. Supervision and several GPUs need Linux or WSL 2.",
+        "A training with checkpoints resumes when you start it again. For several GPUs, use Linux or WSL 2.",
         why_unsupervised(),
     )
 

@@ -50,8 +50,11 @@ def assert_like_one_process(networks, passes, steps=4):
     return models
 
 
+@pytest.mark.parametrize("debug", ["OFF", "DETAIL"])
 @ranks(2)
-def test_two_networks_reached_in_opposite_orders(rank):
+def test_two_networks_reached_in_opposite_orders(rank, debug):
+    torch.distributed.set_debug_level(getattr(torch.distributed.DebugLevel, debug))
+
     def passes(models, step, rank):
         first, second = models[:: 1 if (step // 2 + rank) % 2 else -1]
         second(first(batch(step, rank))).square().mean().backward()

@@ -81,9 +81,7 @@ def test_a_torch_without_a_method_that_auto_ddp_overrides_is_refused():
 
 @ranks(2)
 def test_a_missing_timeout_costs_a_warning_and_no_gradient(rank, caplog):
-    for kind in torch.distributed.ProcessGroupGloo.__mro__:
-        if "options" in vars(kind):
-            del kind.options
+    torch_compat.GROUP_TIMEOUT.names += ("torch.distributed:_renamed",)  # torch itself needs the real ones.
     for _ in range(2):
         model = AutoDDP(torch.nn.Linear(1, 1))
         model(torch.tensor([rank + 1.0])).backward()

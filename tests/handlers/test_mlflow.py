@@ -181,7 +181,6 @@ def test_one_training_is_one_run_where_monai_makes_one_an_epoch(uri):
     assert [step for step, _ in points(uri, run)["val_error"]] == [0, 1, 2, 3]
 
 
-@pytest.mark.end_to_end
 def test_takes_the_values_that_stop_monais_handler(uri, caplog):
     def run(kind):
         engine = Engine(lambda *_: [None])

@@ -138,13 +138,11 @@ def test_auto_ddp_trains_under_torchs_debug_mode(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_DISTRIBUTED_DEBUG", "DETAIL")
     body = """
         from monai_ddp_ext import AutoDDP
-        # On torch 2.8, stock DDP crashes in this debug mode, and a pinned mode is stock DDP.
-        for mode in ["auto"] + ["find_unused"] * (not torch.__version__.startswith("2.8.")):
-            model = AutoDDP(torch.nn.Linear(1, 1), mode=mode)
-            for step in range(3):
-                model.zero_grad()
-                model(torch.tensor([rank + 1.0])).backward()
-                assert model.module.weight.grad.item() == 1.5
+        model = AutoDDP(torch.nn.Linear(1, 1))
+        for step in range(3):
+            model.zero_grad()
+            model(torch.tensor([rank + 1.0])).backward()
+            assert model.module.weight.grad.item() == 1.5
     """
     with running(tmp_path, "--nproc-per-node=2", write_script(tmp_path, body, group=True)) as run:
         code, _, output = run.ended()

@@ -66,6 +66,7 @@ def test_a_damaged_store_unused_parameters_and_a_killed_worker_at_once(bundle, s
     assert not (bundle / "eval" / "ddp_ext" / "resume").exists()
 
 
+@pytest.mark.slow
 def test_the_overlay_under_plain_torchrun(bundle):
     files = BOTH.replace("]", f",'{OVERLAY}']")
     code, output = call(
@@ -76,6 +77,7 @@ def test_the_overlay_under_plain_torchrun(bundle):
     assert (run.status, len(run.curves["train_loss"]), len(run.curves["val_mean_dice"])) == ("FINISHED", 4, 2)
 
 
+@pytest.mark.slow
 def test_a_bundle_that_never_trains_has_failed(tmp_path):
     config = toy.nested(tmp_path) | {"run": ["$@train#trainer.run() if @epochs > 5 else None"]}
     code, output = call(

@@ -22,6 +22,7 @@ CUDA = checkup.Build("2.8.0", "12.8", gloo=True, nccl=True, sees_gpus=True)
 
 
 @pytest.mark.end_to_end
+@pytest.mark.slow
 def test_a_sound_machine_with_a_damaged_store(tmp_path):
     metric = tmp_path / "model/spleen/train_01/mlruns/1" / RUN / "metrics/loss"
     metric.parent.mkdir(parents=True)

@@ -179,7 +179,7 @@ def test_compiled_autograd_is_refused_and_the_remedy_works(rank):
     with pytest.raises(UsageError, match=r'compiled autograd.*mode="default".*python_reducer'):
         gradient("auto")
     torch._dynamo.config.optimize_ddp = "python_reducer"
-    if version("torch") >= (2, 6):
+    if version("torch") >= (2, 7):
         assert gradient("default") == 1.5
     else:
         with pytest.raises(UsageError, match="in any mode"):

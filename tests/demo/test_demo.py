@@ -11,7 +11,8 @@ from monai_ddp_ext.errors import UsageError
 from tests.conftest import older_is_extended
 
 
-@pytest.mark.demo
+@pytest.mark.end_to_end
+@pytest.mark.slow
 @older_is_extended
 def test_the_demo_learns_past_a_damaged_store_and_a_killed_worker(tmp_path, stack_env):
     arguments = []

@@ -52,6 +52,7 @@ def launches(monkeypatch):
 
 
 @pytest.mark.end_to_end
+@pytest.mark.slow
 def test_a_failure_is_reported_and_the_next_request_continues(bundle, capfd):
     (bundle / "configs" / "multi_gpu_train.json").unlink()
     stock = train(bundle, {"ddp_ext": "false"}, force_multi_gpu=True)

@@ -55,6 +55,7 @@ def test_killed_twice_it_ends_bit_for_bit_as_one_left_alone(server, left_alone):
     assert outcome(server, "killed") == left_alone[1]
 
 
+@pytest.mark.slow
 def test_stop_leaves_no_process_and_the_next_training_continues(server, left_alone):
     client = MONAILabelClient(server.url)
     fault = server.plan_fault("wait", rank=1, phase="train", epoch=3)
@@ -81,6 +82,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 def test_a_failure_ends_the_status_with_its_cause_and_keeps_the_served_model(server, left_alone):
     served = (server.app / "model" / "two.pt").read_bytes()
     server.plan_fault("raise", rank=1, phase="train", epoch=1)
@@ -94,6 +96,7 @@ def test_a_failure_ends_the_status_with_its_cause_and_keeps_the_served_model(ser
     assert [run.status for run in server.runs("two", "failed")] == ["FAILED"]
 
 
+@pytest.mark.slow
 def test_fewer_cases_than_workers(server):
     case = {
         "image": str(server.studies / "icbm_01.nii.gz"),

@@ -133,6 +133,7 @@ def test_the_server_refuses_to_start_with_one_message(tmp_path, stack_env, conf,
 @pytest.mark.parametrize("size", [32, pytest.param(128, marks=pytest.mark.extended)], ids=["shrunk", "unmodified"])
 @pytest.mark.end_to_end
 @needs_radiology
+@pytest.mark.slow
 def test_the_radiology_app_trains_on_two_workers_and_serves(tmp_path, stack_env, size):
     """At its own input size, DeepEdit needs minutes a step on a CPU."""
     app = shutil.copytree(find_app("radiology"), tmp_path / "radiology", ignore=shutil.ignore_patterns("model"))

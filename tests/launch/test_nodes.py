@@ -66,6 +66,7 @@ def test_both_nodes_name_a_hang_and_then_an_error_on_one_of_them(tmp_path):
 
 
 @pytest.mark.parametrize(("meeting", "lost"), [(static, 0), pytest.param(c10d, 1, marks=pytest.mark.extended)])
+@pytest.mark.slow
 def test_a_lost_node_is_named_and_not_waited_for(tmp_path, meeting, lost):
     with two_nodes(tmp_path, meeting, "--max-restarts=2", write_script(tmp_path, WAIT)) as nodes:
         wait_for_workers(nodes)

@@ -56,6 +56,7 @@ def test_a_killed_job_joins_a_new_group_and_finishes(tmp_path, caplog, capfd):
     assert names == {"hooks.py", "train.py", "model.pt", "report.json"}
 
 
+@pytest.mark.slow
 def test_restarts_go_on_until_an_error_that_would_repeat(tmp_path):
     script = write_script(tmp_path, "if attempt() < 8: os._exit(1)\nraise KeyError('label')")
     descriptors = len(os.listdir("/proc/self/fd"))
@@ -67,6 +68,7 @@ def test_restarts_go_on_until_an_error_that_would_repeat(tmp_path):
     assert failure.value.report["cause"] == "exception"
 
 
+@pytest.mark.slow
 def test_a_gpu_that_proves_full_is_left_out(tmp_path, monkeypatch, caplog):
     """The GPUs and their error are made up: this shows the decision, and the masks that the workers get."""
     gpus = tuple(Gpu(index, str(index + 4), total=24 * GIB, free=(23, 5, 23)[index] * GIB) for index in range(3))
@@ -83,6 +85,7 @@ def test_a_gpu_that_proves_full_is_left_out(tmp_path, monkeypatch, caplog):
     assert "2 workers on GPUs 0, 2" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_host_keeps_its_signal_handlers_and_hears_of_the_signal(tmp_path):
     heard = []
 
@@ -123,6 +126,7 @@ def test_a_killed_agent_is_replaced(tmp_path, caplog):
     assert not left_behind(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_report_is_written_on_a_disk_that_the_job_has_filled(tmp_path):
     mount = ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs -o size=2m none "{tmp_path}/disk" && "$@"', "sh"]
     (tmp_path / "disk").mkdir()
@@ -155,6 +159,7 @@ def test_a_job_that_cannot_start_is_refused(settings, words):
         supervise(Job(**{"argv": [__file__], "placement": Placement.cpu(1), **settings}))
 
 
+@pytest.mark.slow
 def test_a_restart_waits_until_the_gpus_memory_is_free(tmp_path, monkeypatch):
     """The GPU is made up: its driver frees the dead worker's memory at the third look."""
     free = iter([23, 2, 2, 23])

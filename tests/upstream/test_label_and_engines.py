@@ -72,6 +72,7 @@ def test_an_app_keeps_its_trainers(tmp_path):
 
 
 @needs_radiology
+@pytest.mark.slow
 def test_no_radiology_task_overrides_them():
     code = (
         "import sys; from monai_ddp_ext.label.apps import find_app; sys.path.insert(0, str(find_app('radiology')))\n"

@@ -13,6 +13,7 @@ from monai.apps.auto3dseg import AutoRunner, BundleAlgo, EnsembleRunner
 from monai.data import MetaTensor
 from monai.transforms import Invertd, NormalizeIntensity, NormalizeIntensityd
 
+from monai_ddp_ext.compat.installed import version
 from tests.auto3dseg.stock_templates import checkout
 
 
@@ -48,7 +49,7 @@ def test_autorunner_hands_one_device_setting_to_training_and_ensembling(tmp_path
     assert [setting["n_devices"] for setting in given] == [2, 2]
 
 
-@pytest.mark.skipif(not hasattr(BundleAlgo, "load_state_dict"), reason="this MONAI pickles its algos")
+@pytest.mark.skipif(version("monai") < (1, 6, 2), reason="earlier releases do not check the devices")
 def test_monai_cannot_load_an_algo_that_trained_without_gpus():
     algo = BundleAlgo(".")
     algo._run_cmd = lambda cmd: None

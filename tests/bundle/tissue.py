@@ -10,6 +10,7 @@ BUNDLE = Path(__file__).parents[2] / "apps" / "tissue_bundle"
 
 FAULTS = '''
 import os, pathlib, signal
+import torch.distributed as dist
 from ignite.engine import Events
 
 
@@ -20,6 +21,8 @@ class Faults:
         trainer.add_event_handler(Events.EPOCH_STARTED(once=2), self.strike)
 
     def strike(self):
+        if dist.is_initialized():
+            dist.barrier()  # Rank 0 may still be writing the checkpoint of epoch 1.
         for fault in (pathlib.Path(__file__).parents[1] / name for name in ("kill", "raise")):
             if fault.exists() and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
                 fault.unlink()

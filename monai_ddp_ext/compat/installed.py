@@ -15,10 +15,10 @@ class Supported(NamedTuple):
 
 # A test holds these equal to the bounds in pyproject.toml and to the stacks in requirements/versions.txt.
 SUPPORTED = {
-    "torch": Supported("2.4", "2.16"),
+    "torch": Supported("2.4", "2.15"),
     "monai": Supported("1.3", "1.6", ("monai-weekly",)),
     "pytorch-ignite": Supported("0.4.11", "0.5"),
-    "mlflow": Supported("2.15", "3.19", ("mlflow-skinny",)),
+    "mlflow": Supported("2.15", "3.18", ("mlflow-skinny",)),
     "monailabel": Supported("0.8.5", "0.8", ("monailabel-weekly",)),
 }
 

@@ -40,7 +40,7 @@ def test_an_old_torch_on_the_path_is_refused_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("installed", "words"),
     [
-        ({"torch": "2.6.0a0+ecf3bae.nv25.01", "monai": "0+untagged.1", "mlflow": "3.19.9"}, None),
+        ({"torch": "2.6.0a0+ecf3bae.nv25.01", "monai": "0+untagged.1", "mlflow": "3.18.9"}, None),
         ({"mlflow": "3.99.0"}, "newer than any"),
         ({"torch": "2.4.0a0", "monai-weekly": "1.5.dev2508"}, None),
         ({}, None),

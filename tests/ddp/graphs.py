@@ -88,7 +88,7 @@ class Graph(nn.Module):
             return pack(x.sum(1, keepdim=True), None)
         draw = self.draw(*self.moment(step, rank))
         if self.table is not None and (not self.has("by_rank") or (step + rank) % 3):
-            x = x + self.table(torch.tensor([step % 9, rank, 4]))
+            x = x + self.table(torch.tensor([step % 9, rank, 4], device=x.device))
         order = list(self.layers)
         if self.features & {"dead", "changing", "by_rank"}:
             order = draw.sample(order, draw.randint(2, LAYERS - 1))
@@ -110,10 +110,10 @@ class Graph(nn.Module):
         passes = 1 + self.has("no_sync") * (1 + rank % 2)
         for index in range(passes):
             seed = torch.Generator().manual_seed(1000 * step + 10 * rank + index)
-            x = torch.randn(3, WIDTH, generator=seed, requires_grad=True)
+            x = torch.randn(3, WIDTH, generator=seed).to(self.head.weight.device).requires_grad_()
             last = index == passes - 1
             with nullcontext() if last or model is self else model.no_sync():
-                with torch.autocast("cpu", enabled=self.has("autocast")):
+                with torch.autocast(x.device.type, enabled=self.has("autocast")):
                     prediction = OUTPUTS[self.output][1](model(x, step if last else step + 3, rank)).float()
                 loss = prediction.square().mean()
                 if self.penalty is not None:
@@ -141,13 +141,13 @@ def mean_of_ranks(reference, step):
     return totals
 
 
-def train(seed, wrap, features=None, rewrap=False):
+def train(seed, wrap, features=None, rewrap=False, device="cpu"):
     """Train, asserting in each step that the gradients are one process's. Return the wrapper and all gradients."""
-    network, reference = Graph(seed, features), Graph(seed, features)
+    network, reference = Graph(seed, features).to(device), Graph(seed, features).to(device)
     model, seen = wrap(network), []
     stays_scaled = network.has("autocast") and network.has("dtypes")  # a GradScaler refuses half-precision weights
     optimizer = torch.optim.SGD(network.parameters(), lr=0.01 / 8 if stays_scaled else 0.01)
-    scaler = torch.amp.GradScaler("cpu", init_scale=8, enabled=network.has("autocast"))
+    scaler = torch.amp.GradScaler(torch.device(device).type, init_scale=8, enabled=network.has("autocast"))
     for step in range(STEPS):
         if rewrap:
             model = None

@@ -20,6 +20,7 @@ AUTO_DDP = PrivateNames(
     "torch._C:_current_autograd_node",
     "torch._C:_current_graph_task_id",
     "torch:_disable_dynamo",
+    "torch:_foreach_copy_",
     "torch:Tensor._is_view",
     "torch:Tensor._nnz",
     "torch:Tensor._post_accumulate_grad_hooks",
@@ -27,6 +28,7 @@ AUTO_DDP = PrivateNames(
     "torch.autograd:Variable._execution_engine.queue_callback",
     "torch.autograd:_is_checkpoint_valid",
     "torch.distributed:_broadcast_coalesced",
+    "torch.distributed.distributed_c10d:_get_process_group_store",
     "torch.distributed.utils:_to_kwargs",
     "torch.nn.parallel.distributed:_find_tensors",
     "torch.utils._pytree:tree_leaves",
@@ -46,11 +48,12 @@ INSPECT = PrivateNames(
     "torch", "`monai-ddp inspect`", "torch.nn.modules.batchnorm:_BatchNorm", "torch.nn.modules.conv:_ConvNd"
 )
 REROUTING = PrivateNames("torch", "Training this bundle on several workers", "torch.nn:Module._compiled_call_impl")
-BUCKET_REUSE = PrivateNames(
+COLLECTIVE_HOOK = PrivateNames(
     "torch",
-    "Reusing AutoDDP's buckets, which speeds up CPU workers,",
-    "torch._C:_storage_Use_Count",
-    "torch:UntypedStorage._cdata",
+    "Sending gradients while backward runs",
+    "torch._C:DispatchKey.BackendSelect",
+    "torch._C:_dispatch_get_all_op_names",
+    "torch._C:_dispatch_keyset_full_after",
 )
 LATE_BINDING = PrivateNames("torch", "Putting a script that chooses no GPU on its own", "torch.cuda:_lazy_call")
 COLLECTIVE_COUNTS = PrivateNames(
@@ -89,6 +92,11 @@ def group_timeout(group: Any, device: Any) -> timedelta:
     backend = group._get_backend(device)
     backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
     return getattr(getattr(backend, "options", None), "_timeout", _WITHOUT_TIMEOUT)
+
+
+def collectives_launched(group: Any) -> int:
+    """How many this rank has launched on `group`. 0 where torch does not say."""
+    return group._get_sequence_number_for_group() if COLLECTIVE_COUNTS.available() else 0
 
 
 def has_unfinished_collective() -> bool | None:

@@ -1,15 +1,14 @@
-"""The end of a synchronised backward pass: ranks swap notes, and so all come to one decision."""
+"""The end of a synchronised backward pass: ranks exchange usage flags, and so all come to one decision."""
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch.distributed as dist
 
-from monai_ddp_ext.ddp.channels import Link
 from monai_ddp_ext.ddp.contents import Contents
+from monai_ddp_ext.ddp.coordinator import Coordinator, Link, Plan
 from monai_ddp_ext.ddp.drift import DriftCheck
 from monai_ddp_ext.ddp.observation import Fact, History, Step, Trait
 from monai_ddp_ext.ddp.observer import Observer
@@ -45,24 +44,42 @@ class Agreement(Observer):
     def __init__(self, contents: Contents, record: Record, link: Link) -> None:
         super().__init__(contents.parameters, record.trainable)
         self.contents, self.record, self.link = contents, record, link
-        self.drift = DriftCheck(self.names, self.parameters, link) if link.size > 1 else None
+        self.drift = DriftCheck(self.names, self.parameters, link.control) if link.size > 1 else None
         self.shares_buffers = False
-        self._notes: Callable[[], np.ndarray]
-        self._last: tuple[np.ndarray, Step] | None = None
+        self.plan: Plan | None = None
+        self.flags_changed = True
+        self._flags = np.empty(0, np.int32)
+        self._step: Step
+        if link.id is not None:
+            link.connect(self)
 
-    def ended(self) -> bool:
+    def opened(self) -> None:
+        self.link.coordinator.is_open = True
+
+    def ended(self) -> Coordinator | None:
         if not (self.synchronised and (self.arrivals or self.reached)):
             self.pass_over()
-            return False
-        self._notes = self.link.gather(self.report(self.flush()))
-        return True
+            return None
+        self.opened()
+        self._report(self.flush())
+        self.link.coordinator.reached.append(self.link.connect(self))
+        return self.link.coordinator
 
-    def settle(self) -> None:
-        notes, news = self._notes(), False
-        if self._last is None or not np.array_equal(notes, self._last[0]):
-            self._last = notes, Step.from_notes(notes)
-            news = self._last[1].any(Fact.USED | Fact.FRESH) and self.record.add(self._last[1], self.names)
-        step, record = self._last[1], self.record
+    def join_pass(self) -> None:
+        self.forget_failed_pass()
+        self._report([])
+
+    def _report(self, stale: list[int]) -> None:
+        flags = self.report(stale)
+        self.flags_changed = flags is not self._flags and not np.array_equal(flags, self._flags)
+        self._flags = flags
+
+    def finish_pass(self, flags_changed: bool) -> None:
+        record, news = self.record, False
+        if flags_changed:
+            self._step = Step.from_flags(self.link.control.all_gather(self._flags))
+            news = self._step.any(Fact.USED | Fact.FRESH) and record.add(self._step, self.names)
+        step = self._step
         if news and record.decision and self.link.rank == 0:
             logger.info("%s", describe(record.decision, record.history, record.network, record.pinned))
         self.complete(step)
@@ -70,15 +87,15 @@ class Agreement(Observer):
             self.drift.step(suspect=bool(step.traits & (Trait.SUSPECT | Trait.LATE)) and step.any(Fact.FRESH))
 
     def flush(self) -> list[int]:
-        """Start what need not wait for the notes. Return the parameters to mark as stale."""
+        """Start what need not wait for the other ranks' flags. Return the parameters to mark as stale."""
         return []
 
     @abstractmethod
     def complete(self, step: Step) -> None:
         """Act on what all ranks did."""
 
-    def share_buffers(self, group: dist.ProcessGroup) -> None:
+    def share_buffers(self) -> None:
         """Take rank 0's buffers. Done here, not before a forward pass, ranks may run any number of those."""
         # Through .data, since a retained graph may have saved a buffer and would refuse a new version of it.
         if self.shares_buffers and (buffers := [buffer.data for buffer in self.contents.buffers()]):
-            dist._broadcast_coalesced(group, buffers, _BROADCAST_BYTES, 0)
+            dist._broadcast_coalesced(self.link.group, buffers, _BROADCAST_BYTES, 0)

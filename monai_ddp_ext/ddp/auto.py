@@ -2,19 +2,22 @@
 
 import functools
 import logging
+import sys
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
-import torch.distributed as dist
+from torch import nn
+from torch.autograd.graph import Node
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.ddp.agreement import Agreement, Record
 from monai_ddp_ext.ddp.backward import conclude
-from monai_ddp_ext.ddp.channels import Link
 from monai_ddp_ext.ddp.contents import Contents
+from monai_ddp_ext.ddp.coordinator import Link
 from monai_ddp_ext.ddp.observation import Fact, Step, Trait
 from monai_ddp_ext.ddp.reduction import Reducer
 from monai_ddp_ext.errors import UsageError
@@ -27,9 +30,10 @@ class Averager(Agreement):
 
     def __init__(self, contents: Contents, record: Record, link: Link, cap: int) -> None:
         super().__init__(contents, record, link)
-        self._reducer = Reducer(self.parameters, link, cap) if link.size > 1 else None
-        # In this mode each collective waits for all ranks as it starts, and ranks reach their buckets in any order.
-        self._overlaps = dist.get_debug_level() != dist.DebugLevel.DETAIL
+        # Its collectives run in backward, so a plan would only be padded.
+        may_overlap = not any(isinstance(layer, nn.SyncBatchNorm) for layer in contents.module.modules())
+        self._reducer = Reducer(self.parameters, link, cap, may_overlap) if link.size > 1 else None
+        self._never = [sys.maxsize] * len(self.names)
         self._ids = {id(parameter) for parameter in self.parameters}
         self._warned = False
         # Since the optimizer's last step:
@@ -39,50 +43,63 @@ class Averager(Agreement):
         if self._reducer:
             _watched().add(self)
 
-    def before_forward(self) -> None:
-        if self._reducer:
-            self._reducer.make_room()
-
     def forwarded(self, output: Any, synchronised: bool) -> None:
         super().forwarded(output, synchronised)
         self._forwarded |= synchronised
 
     def started(self) -> None:
         super().started()
-        if self._reducer:
-            if torch_compat.in_compiled_autograd():
-                raise UsageError(
-                    'AutoDDP\'s mode "auto" does not support compiled autograd, which never says that backward has '
-                    'ended. Turn it off (torch.compile works without it), or pin mode="default" and set '
-                    'torch._dynamo.config.optimize_ddp="python_reducer" before wrapping the network.'
-                )
-            self._reducer.start()
+        if self._reducer and torch_compat.in_compiled_autograd():
+            raise UsageError(
+                'AutoDDP\'s mode "auto" does not support compiled autograd, which never says that backward has '
+                'ended. Turn it off (torch.compile works without it), or pin mode="default" and set '
+                'torch._dynamo.config.optimize_ddp="python_reducer" before wrapping the network.'
+            )
 
     def arrived(self, index: int) -> None:
-        if (
-            self._reducer
-            and self._overlaps
-            and self._reducer.arrived(index, self.counts[index], self.accumulators[index])
-        ):
-            with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
-                self._reducer.send()
+        self.opened()
+        self.thresholds = self._never
+        if not (self._reducer and self.plan):
+            return
+        # Another hook may yet edit the gradient through .data, which changes no version. By the next arrival it has.
+        unfinished = index if _has_other_hooks(self.parameters[index], self.accumulators[index]) else -1
+        with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+            awaited = self._reducer.send_complete(self.counts, unfinished)
+        if awaited == unfinished:
+            self.thresholds = self.always
+        elif awaited is not None:
+            self.thresholds = self._never.copy()
+            self.thresholds[awaited] = self._reducer.expected[awaited] - 1
 
     def pass_over(self) -> None:
         self._bypassed |= bool(self.arrivals) and not self.accumulating
         super().pass_over()
 
     def flush(self) -> list[int]:
-        return self._reducer.flush() if self._reducer else []
+        return self._reducer.flush(self.counts) if self._reducer else []
 
     def complete(self, step: Step) -> None:
         self._averaged, self._bypassed = True, False
         if self._reducer:
+            if step.traits & Trait.LATE:
+                self._check_order()
             self._reducer.complete(step)
-            self.share_buffers(self.link.channels.data)
+            self.plan = self._reducer.plan
+            self.share_buffers()
         if step.traits & Trait.LATE and self.link.rank == 0 and step.any(Fact.FRESH):
             self._warn_once(
                 "a worker's gradients were averaged only at the optimizer's step, because its loss did not come from "
                 "the wrapped network's output. Clipping or unscaling before that step saw them unaveraged."
+            )
+
+    def _check_order(self) -> None:
+        """A rank that averages only at the optimizer's step may have launched collectives since its backward pass."""
+        counts = self.link.control.all_gather(np.array([torch_compat.collectives_launched(self.link.group)], np.int64))
+        if counts.min() != counts.max():
+            raise UsageError(
+                f"The loss of one worker did not come from the output of {self.record.network}, and that worker called "
+                "a collective before optimizer.step(), while the others were still averaging gradients. Make every "
+                "worker's loss depend on the output: in place of a constant, use `output.sum() * 0`."
             )
 
     def is_trained_by(self, optimizer: Optimizer) -> bool:
@@ -109,6 +126,13 @@ class Averager(Agreement):
         if not self._warned:
             self._warned = True
             logger.warning("AutoDDP: in %s, %s", self.record.network, text)
+
+
+def _has_other_hooks(parameter: nn.Parameter, accumulator: Node) -> bool:
+    """Whether anyone else's hook runs when this parameter has its gradient."""
+    # Only a hook's handle leads to a node's table of hooks.
+    with accumulator.register_hook(lambda *_: None) as handle:
+        return len(handle.hooks_dict_ref() or ()) > 1 or len(parameter._post_accumulate_grad_hooks) > 1
 
 
 @functools.cache

@@ -4,11 +4,15 @@ import itertools
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from monai_ddp_ext.errors import UsageError
+
+if TYPE_CHECKING:
+    from monai_ddp_ext.ddp.coordinator import Coordinator
 
 current_task = torch._C._current_graph_task_id
 after_backward: Callable[..., None] = torch.autograd.Variable._execution_engine.queue_callback
@@ -35,12 +39,8 @@ class BackwardListener(ABC):
         """The pass has raised an error, perhaps on this rank alone."""
 
     @abstractmethod
-    def ended(self) -> bool:
-        """The pass is over. Start collectives without waiting for any; return whether to call `settle`."""
-
-    @abstractmethod
-    def settle(self) -> None:
-        """Wait for the other ranks."""
+    def ended(self) -> "Coordinator | None":
+        """The pass is over. Wait for no other rank. Return the coordinator that is to finish it, unless it is local."""
 
     def enter(self) -> None:
         """Note the running autograd task. Hooks may skip the call while `current_task()` equals `task`."""
@@ -108,8 +108,11 @@ def conclude(listeners: Iterable[BackwardListener]) -> None:
     """End a pass for several networks. Ranks may have reached them in any order, so none waits until all have sent."""
     with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
         ordered = sorted(listeners, key=lambda listener: listener.serial)
-        for listener in [listener for listener in ordered if listener.ended()]:
-            listener.settle()
+        due = sorted(filter(None, {listener.ended() for listener in ordered}), key=lambda coordinator: coordinator.key)
+        for coordinator in due:
+            coordinator.start_exchange()
+        for coordinator in due:
+            coordinator.finish_exchange()
 
 
 def remove_hooks(hooks: list[RemovableHandle]) -> None:

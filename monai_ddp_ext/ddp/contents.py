@@ -8,13 +8,13 @@ from torch import nn
 
 class Contents:
     def __init__(self, module: nn.Module, ignored: Collection[str]) -> None:
-        self._module, self._ignored = module, ignored
+        self.module, self._ignored = module, ignored
         self.parameters = trained_parameters(module, ignored)
         self._kinds = self._list_kinds()
         self._index_layers()
 
     def _index_layers(self) -> None:
-        layers = dict(self._module.named_modules())
+        layers = dict(self.module.named_modules())
         self._tables = [table for layer in layers.values() for table in (layer._parameters, layer._modules)]
         self._buffers = [(f"{name}." if name else "", layer._buffers) for name, layer in layers.items()]
         self._entries = self._list_entries()
@@ -26,7 +26,7 @@ class Contents:
             if not all(isinstance(entry, nn.Parameter | nn.Module | None) for entry in entries):
                 return False  # torch.func.functional_call lends the network plain tensors for one call
             self._index_layers()
-            now = trained_parameters(self._module, self._ignored)
+            now = trained_parameters(self.module, self._ignored)
             if set(map(id, now.values())) != set(map(id, self.parameters.values())):
                 return True
         return self._list_kinds() != self._kinds

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from monai_ddp_ext.ddp.channels import Link
+from monai_ddp_ext.ddp.control import ControlGroup
 from monai_ddp_ext.ddp.policy import listed
 from monai_ddp_ext.errors import DDPExtError
 
@@ -26,8 +26,8 @@ class WeightsDiverged(DDPExtError, RuntimeError):
 class DriftCheck:
     """Sums up the weights in one step and compares the sums in the next, when a GPU has long finished them."""
 
-    def __init__(self, names: Sequence[str], parameters: Sequence[nn.Parameter], link: Link) -> None:
-        self._names, self._parameters, self._link = names, parameters, link
+    def __init__(self, names: Sequence[str], parameters: Sequence[nn.Parameter], control: ControlGroup) -> None:
+        self._names, self._parameters, self._control = names, parameters, control
         self._steps = 0
         self._suspect_until = 0
         self._sums: torch.Tensor | None = None
@@ -58,7 +58,7 @@ class DriftCheck:
     def _compare(self, sums: torch.Tensor) -> None:
         if self._copied is not None and not self._copied.query():
             self._copied.synchronize()
-        ranks = self._link.gather(sums.numpy())()
+        ranks = self._control.all_gather(sums.numpy())
         allowed = _TOLERANCE * np.nan_to_num(np.abs(ranks[0]), posinf=0).sum(axis=1, keepdims=True)
         with np.errstate(invalid="ignore"):  # Not np.isclose, which in NumPy 1 takes only one tolerance.
             close = (np.abs(ranks - ranks[0]) <= allowed) | (ranks == ranks[0]) | (np.isnan(ranks) & np.isnan(ranks[0]))

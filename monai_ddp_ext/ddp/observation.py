@@ -1,4 +1,4 @@
-"""What a step did on one rank, in the form in which ranks swap it, and what all steps so far add up to."""
+"""What a step did on one rank, in the form in which ranks exchange it, and what all steps so far add up to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -40,28 +40,28 @@ NEVER = (1 << 15) - 1
 _SHIFT = 16
 
 
-def write_note(facts: np.ndarray, arrivals: Sequence[int], traits: int) -> np.ndarray:
-    """One number a parameter, with its facts and its place in the order of `arrivals`; then the traits."""
-    places = np.full(len(facts), NEVER, np.int32)
-    places[arrivals] = np.minimum(np.arange(len(arrivals)), NEVER)
-    return np.append(facts | places << _SHIFT, traits).astype(np.int32)
+def pack_flags(facts: np.ndarray, arrivals: Sequence[int], traits: int) -> np.ndarray:
+    """One number a parameter, with its facts and its position in the order of `arrivals`; then the traits."""
+    positions = np.full(len(facts), NEVER, np.int32)
+    positions[arrivals] = np.minimum(np.arange(len(arrivals)), NEVER)
+    return np.append(facts | positions << _SHIFT, traits).astype(np.int32)
 
 
 @dataclass(frozen=True)
 class Step:
-    """One synchronised backward pass on all ranks: the facts that hold on any, and the latest place on any."""
+    """One synchronised backward pass on all ranks: the facts that hold on any, and the latest position on any."""
 
     facts: np.ndarray
-    places: np.ndarray
+    positions: np.ndarray
     traits: int
 
     @classmethod
-    def from_notes(cls, notes: np.ndarray) -> "Step":
-        anywhere = np.bitwise_or.reduce(notes) & ((1 << _SHIFT) - 1)
-        disputed = anywhere ^ np.bitwise_and.reduce(notes)
+    def from_flags(cls, rows: np.ndarray) -> "Step":
+        anywhere = np.bitwise_or.reduce(rows) & ((1 << _SHIFT) - 1)
+        disputed = anywhere ^ np.bitwise_and.reduce(rows)
         facts = anywhere[:-1] | (disputed[:-1] & Fact.USED != 0) * Fact.UNEVEN
         traits = anywhere[-1] | (disputed[-1] & Trait.STEPPED != 0) * Trait.SUSPECT
-        return cls(facts, notes.max(axis=0)[:-1] >> _SHIFT, int(traits))
+        return cls(facts, rows.max(axis=0)[:-1] >> _SHIFT, int(traits))
 
     def any(self, fact: int) -> bool:
         return bool(self.where(fact).any())

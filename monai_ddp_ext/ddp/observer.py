@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from monai_ddp_ext.ddp.backward import BackwardListener, current_task, remove_hooks
 from monai_ddp_ext.ddp.graph import Sight, leaves_behind, outputs_in, tensors_in
-from monai_ddp_ext.ddp.observation import Fact, Trait, write_note
+from monai_ddp_ext.ddp.observation import Fact, Trait, pack_flags
 
 # Walking the graph is slow, and only explains. A graph that never repeats itself is walked this many times.
 _MOST_WALKS = 32
@@ -38,7 +38,7 @@ class Observer(BackwardListener):
         super().__init__()
         self.names, self.parameters = list(parameters), list(parameters.values())
         self.trainable = np.array([name in trainable for name in self.names], bool)
-        self.traits = 0  # for the next note
+        self.traits = 0  # for the next usage flags
         self.first_counts: np.ndarray | None = None
         self.accumulating = False  # the last forward pass ran under no_sync
         self._awaiting = False  # a forward pass outside no_sync has had no synchronised backward pass yet
@@ -49,15 +49,17 @@ class Observer(BackwardListener):
         self._behind_outputs = self._behind_wrapped_outputs = np.zeros(len(self.names), bool)
         self._hidden: dict[tuple[bytes, bool], np.ndarray] = {}
         self._leaf_hooks: list[RemovableHandle] = []
+        self.always = [0] * len(self.names)
         self._clear()
         with all_trainable(self.parameters), torch.enable_grad():
-            self.hooks = [
-                parameter.register_post_accumulate_grad_hook(weakly(self._on_gradient, index))
-                for index, parameter in enumerate(self.parameters)
-            ]
             # While these live, all gradients are accumulated on one CUDA stream, where a bucket can read them.
             self.accumulators = [get_gradient_edge(parameter).node for parameter in self.parameters]
+            self.hooks = [self.hook_parameter(index) for index in range(len(self.names))]
         self.detach = weakref.finalize(self, remove_hooks, self.hooks)
+
+    def hook_parameter(self, index: int) -> RemovableHandle:
+        hook = unserializable_hook(partial(on_gradient, weakref.ref(self), index))
+        return self.parameters[index].register_post_accumulate_grad_hook(hook)
 
     def forwarded(self, output: Any, synchronised: bool) -> None:
         """Note a forward pass that recorded a graph."""
@@ -95,18 +97,19 @@ class Observer(BackwardListener):
         # False under torch.autograd.grad, which fills no .grad and which ranks may call unequally often.
         self.reached |= torch.autograd._is_checkpoint_valid()
         self.roots.append(_Root(forward, sight, torch._C._current_autograd_node()))
+        if self.synchronised and self.reached:
+            self.opened()
 
-    def _on_gradient(self, index: int, _: torch.Tensor) -> None:
-        if current_task() != self.task:
-            self.enter()
-            self.nested |= bool(self.arrivals or self.roots)
-        self.arrivals.append(index)
-        self.counts[index] += 1
-        if self.synchronised:
-            self.arrived(index)
+    def entered_by_gradient(self) -> None:
+        self.enter()
+        if self.arrivals or self.roots:
+            self.nested, self.thresholds = True, self.always
+
+    def opened(self) -> None:
+        """It is now certain that this pass is synchronised."""
 
     def arrived(self, index: int) -> None:
-        """A parameter has got a gradient in a synchronised pass."""
+        """A parameter has got more gradients than its entry in `thresholds`, in a synchronised pass."""
 
     def pass_over(self) -> None:
         """End a pass that stays local."""
@@ -122,10 +125,11 @@ class Observer(BackwardListener):
         self.synchronised = self.reached = self.nested = False
         self.arrivals: list[int] = []
         self.counts = [0] * len(self.names)
+        self.thresholds = self.always
         self.roots: list[_Root] = []
 
     def report(self, stale: list[int]) -> np.ndarray:
-        """End a synchronised pass, and return this rank's note on it."""
+        """End a synchronised pass, and return this rank's usage flags for it."""
         counts = np.array(self.counts)
         used = counts > 0
         gradients = [parameter.grad for parameter in self.parameters]
@@ -153,11 +157,11 @@ class Observer(BackwardListener):
                 self.traits |= Trait.OUTPUT_WRAPPED
         if not late:
             self.traits |= (not self._awaiting) * Trait.REPEATED | (not self.arrivals) * Trait.IDLE
-        note = write_note(facts, self.arrivals, self.traits)
+        flags = pack_flags(facts, self.arrivals, self.traits)
         self._awaiting, self.traits = False, 0
         self._unaveraged[:] = False
         self._clear()
-        return note
+        return flags
 
     def missed(self, used: np.ndarray) -> np.ndarray:
         return self.trainable & ~used
@@ -176,6 +180,19 @@ class Observer(BackwardListener):
     def behind(self, nodes: Iterable[Node]) -> np.ndarray:
         leaves = leaves_behind(nodes)
         return np.array([id(parameter) in leaves for parameter in self.parameters])
+
+
+def on_gradient(reference: Callable[[], Observer | None], index: int, _: Any) -> None:
+    """Runs for every parameter in every step, so it is one flat function, and leaves rare work to `arrived`."""
+    observer = reference()
+    if observer is None:
+        return
+    if current_task() != observer.task:
+        observer.entered_by_gradient()
+    observer.arrivals.append(index)
+    observer.counts[index] = count = observer.counts[index] + 1
+    if count > observer.thresholds[index] and observer.synchronised:
+        observer.arrived(index)
 
 
 def weakly(method: Callable[..., None], *bound: Any) -> Callable[..., None]:

@@ -1,17 +1,20 @@
 """A pinned mode: torch's own reducer does the work, and this stops it, by name, where it would fail or be wrong."""
 
+import weakref
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 from torch.distributed.algorithms.join import JoinHook
+from torch.utils.hooks import RemovableHandle
 
 from monai_ddp_ext.ddp.agreement import Agreement, Record
 from monai_ddp_ext.ddp.backward import after_backward
-from monai_ddp_ext.ddp.channels import Link
 from monai_ddp_ext.ddp.contents import Contents
+from monai_ddp_ext.ddp.coordinator import Coordinator, Link
 from monai_ddp_ext.ddp.observation import History, Step, Trait
-from monai_ddp_ext.ddp.observer import weakly
+from monai_ddp_ext.ddp.observer import on_gradient
 from monai_ddp_ext.ddp.policy import decide, objections
 from monai_ddp_ext.errors import DDPExtError
 
@@ -26,18 +29,20 @@ class WrongMode(DDPExtError, RuntimeError):
 
 class Guard(Agreement):
     def __init__(self, contents: Contents, record: Record, link: Link, reducer: dist.Reducer | None) -> None:
-        super().__init__(contents, record, link)
-        self.paused = False  # inside join(), where ranks that have finished swap no notes
-        self._reducer = reducer
         self._mode = str(record.pinned)
+        super().__init__(contents, record, link)
+        self.paused = False  # inside join(), where ranks that have finished exchange no flags
+        self._reducer = reducer
         self._visible = np.zeros(len(self.names), bool)
+        self._accepted: History | None = None
         self._walked_roots = -1
         self._hidden_now = np.zeros(len(self.names), bool)
-        self._visited = np.zeros(len(self.names), bool)
-        if self._mode == "default":
-            self.hooks += [
-                node.register_prehook(weakly(self._on_visit, index)) for index, node in enumerate(self.accumulators)
-            ]
+        self.visited = np.zeros(len(self.names), bool)
+
+    def hook_parameter(self, index: int) -> RemovableHandle:
+        if self._mode != "default":
+            return super().hook_parameter(index)
+        return self.accumulators[index].register_prehook(partial(_on_visit, weakref.ref(self), index))
 
     def check_accumulation(self) -> None:
         """Call before a forward pass under no_sync: as the first one, it crashes static_graph inside torch."""
@@ -53,13 +58,23 @@ class Guard(Agreement):
         super().started()
         self._walked_roots = -1
 
-    def _on_visit(self, index: int, _: Any) -> None:
-        self._visited[index] = True
+    def opened(self) -> None:
+        if not self.paused:
+            super().opened()
 
     def arrived(self, index: int) -> None:
         """Runs just before torch's own hook. Where that would raise, take it off: the pass then ends, on all ranks."""
+        self.opened()
         if self._reducer and not self.paused and self._trips_torch(index):
             self._reducer._remove_autograd_hooks()
+        if self.thresholds is self.always and not (self.nested and self._mode == "find_unused"):
+            self.thresholds = self._harmless_counts().tolist()
+
+    def _harmless_counts(self) -> np.ndarray:
+        """How many gradients each parameter can get before `_trips_torch` may hold."""
+        if self._mode == "static_graph" and self.first_counts is not None:
+            return self.first_counts
+        return self._visible & ~self._hidden_now if self._mode == "find_unused" else np.ones(len(self.names), int)
 
     def _trips_torch(self, index: int) -> bool:
         if self._mode == "static_graph":
@@ -73,24 +88,26 @@ class Guard(Agreement):
 
     def missed(self, used: np.ndarray) -> np.ndarray:
         # torch is content with a parameter that autograd visits but gives no gradient.
-        return super().missed(used | self._visited)
+        return super().missed(used | self.visited)
 
     def hidden(self, used: np.ndarray) -> np.ndarray:
         return self._hidden_now if self._mode == "find_unused" else super().hidden(used)
 
-    def ended(self) -> bool:
+    def ended(self) -> Coordinator | None:
         if self.paused and self.synchronised:
             self.report([])
         due = super().ended()
-        self._visited[:] = False
+        self.visited[:] = False
         return due
 
     def complete(self, step: Step) -> None:
         history = self.record.history
-        if self.record.decision and objections(history, self._mode):
-            self._refuse(history, decide(history).mode)
+        if history is not self._accepted:  # Going through it takes longer than all else that a step does here.
+            if self.record.decision and objections(history, self._mode):
+                self._refuse(history, decide(history).mode)
+            self._accepted = history
         if self.link.size > 1:
-            self.share_buffers(self.link.parent)
+            self.share_buffers()
             if self._reducer:
                 # A collective that torch leaves to the next forward pass, which may be one rank's evaluation.
                 after_backward(self._reducer._rebuild_buckets)
@@ -103,6 +120,14 @@ class Guard(Agreement):
             f"{remedy}, which is right for any graph.",
             needed,
         )
+
+
+def _on_visit(reference: "weakref.ref[Guard]", index: int, gradients: tuple[Any, ...]) -> None:
+    """Unlike a hook on the parameter, this also runs when autograd brings it no gradient."""
+    if gradients[0] is not None:
+        on_gradient(reference, index, None)
+    elif (guard := reference()) is not None:
+        guard.visited[index] = True
 
 
 class _Resuming(JoinHook):

@@ -15,8 +15,8 @@ from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.ddp.agreement import Record
 from monai_ddp_ext.ddp.auto import Averager
 from monai_ddp_ext.ddp.buckets import MIB
-from monai_ddp_ext.ddp.channels import Link
 from monai_ddp_ext.ddp.contents import Contents, trained_parameters
+from monai_ddp_ext.ddp.coordinator import Link
 from monai_ddp_ext.ddp.observation import Trait
 from monai_ddp_ext.ddp.observer import all_trainable
 from monai_ddp_ext.ddp.pinned import Guard
@@ -27,8 +27,6 @@ from monai_ddp_ext.options import parse_options
 
 _SIGNATURE = inspect.signature(DistributedDataParallel.__init__)
 _BUCKET_MEGABYTES = 25  # torch's default
-# gloo moves a byte as fast in these. A larger one can hold most of a network, and then leaves only as backward ends.
-_CPU_BUCKET_MEGABYTES = 8
 _NEED_TORCHS_REDUCER = ("delay_all_reduce_named_params", "param_to_hook_all_reduce", "mixed_precision")
 
 
@@ -80,11 +78,11 @@ class AutoDDP(DistributedDataParallel):
         if getattr(self, "_use_python_reducer", False):
             self._require_pinned('torch.compile\'s optimize_ddp="python_reducer"')
         megabytes = max(settings.get("bucket_cap_mb_list") or [0]) or settings.get("bucket_cap_mb")
-        if megabytes is None:
-            megabytes = _CPU_BUCKET_MEGABYTES if self.device.type == "cpu" else _BUCKET_MEGABYTES
-        self._bucket_cap = int(megabytes * MIB)
-        self._watch(Link(self.process_group, self.device, carries_data=not self._record.pinned))
-        self._watcher.link.connect()
+        self._bucket_cap = int((_BUCKET_MEGABYTES if megabytes is None else megabytes) * MIB)
+        link = Link(self.process_group, self.device)
+        self._watch(link)
+        link.connect(self._watcher)
+        link.control.connect()
 
     @property
     def decision(self) -> Decision | None:
@@ -132,7 +130,6 @@ class AutoDDP(DistributedDataParallel):
             if records and not self.require_backward_grad_sync:
                 self._watcher.check_accumulation()
             return super()._pre_forward(*inputs, **kwargs)
-        self._watcher.before_forward()
         if self.device_ids and (inputs or kwargs):
             moved, named = _to_kwargs(inputs, kwargs, self.device, self.use_side_stream_for_tensor_copies)
             return moved[0], named[0]
@@ -159,8 +156,8 @@ class AutoDDP(DistributedDataParallel):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        # One rank alone may make a copy, so the copy meets the others only in its first backward pass.
-        self._watch(Link(self.process_group, self.device, carries_data=not self._record.pinned))
+        # One rank alone may make a copy, so the copy connects to the others only in its first backward pass.
+        self._watch(Link(self.process_group, self.device))
 
     def join(self, *args: Any, **kwargs: Any) -> Any:
         self._require_pinned("join() for uneven inputs")

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.ddp.launch_order import Collective, same_launch_order
+
 WIDTH, LAYERS, STEPS = 6, 6, 9
 TINY_BUCKETS = 300 / 2**20  # megabytes: a layer or two
 IDLE_RANK = {0: 0, 5: 1}  # by step
@@ -64,6 +66,7 @@ class Graph(nn.Module):
         self.table = nn.Embedding(9, WIDTH, sparse=True) if self.has("sparse") else None
         kinds = ["dataclass", "attributes", "opaque"] if self.has("object_output") else ["tuple", "dict"]
         self.output = draw.choice(kinds)
+        self.collectives = STEPS, None  # the step from which backward launches two of its own, and their group
         self.freeze(0, dist.get_rank() if dist.is_initialized() else 0)
 
     def has(self, feature):
@@ -82,10 +85,14 @@ class Graph(nn.Module):
             for layer in self.layers:
                 layer.requires_grad_(draw.random() < 0.6)
 
-    def forward(self, x, step, rank):
+    def forward(self, x, step, rank, last=False):
+        def collective(x):
+            first_step, group = self.collectives
+            return Collective.apply(x, group) if last and step >= first_step else x
+
         pack = OUTPUTS[self.output][0]
         if self.has("idle") and IDLE_RANK.get(step) == rank:
-            return pack(x.sum(1, keepdim=True), None)
+            return pack(collective(collective(x)).sum(1, keepdim=True), None)
         draw = self.draw(*self.moment(step, rank))
         if self.table is not None and (not self.has("by_rank") or (step + rank) % 3):
             x = x + self.table(torch.tensor([step % 9, rank, 4], device=x.device))
@@ -95,13 +102,14 @@ class Graph(nn.Module):
         if self.has("repeated"):
             order += draw.choices(order, k=2)
         ways = [None] + [True] * self.has("reentrant") + [False] * self.has("non_reentrant")
-        for layer in order:
+        for depth, layer in enumerate(order):
 
             def block(x, layer=layer):
                 return x + layer(x.to(layer.weight.dtype)).float().tanh()
 
             way = draw.choice(ways)
             x = block(x) if way is None else checkpoint(block, x, use_reentrant=way)
+            x = collective(x) if depth < 2 else x
         return pack(self.head(x), None if self.side is None else self.side(x))
 
     def backward(self, model, step, rank, scale):
@@ -114,7 +122,7 @@ class Graph(nn.Module):
             last = index == passes - 1
             with nullcontext() if last or model is self else model.no_sync():
                 with torch.autocast(x.device.type, enabled=self.has("autocast")):
-                    prediction = OUTPUTS[self.output][1](model(x, step if last else step + 3, rank)).float()
+                    prediction = OUTPUTS[self.output][1](model(x, step if last else step + 3, rank, last)).float()
                 loss = prediction.square().mean()
                 if self.penalty is not None:
                     loss = loss + (self.penalty * (rank + 1)).square().mean()
@@ -141,8 +149,11 @@ def mean_of_ranks(reference, step):
     return totals
 
 
-def train(seed, wrap, features=None, rewrap=False, device="cpu"):
-    """Train, asserting in each step that the gradients are one process's. Return the wrapper and all gradients."""
+def train(seed, wrap, features=None, rewrap=False, device="cpu", blocking=False):
+    """Train, and return the wrapper and all gradients.
+
+    In each step the gradients must be one process's, and the ranks must launch their collectives in one order.
+    """
     network, reference = Graph(seed, features).to(device), Graph(seed, features).to(device)
     model, seen = wrap(network), []
     stays_scaled = network.has("autocast") and network.has("dtypes")  # a GradScaler refuses half-precision weights
@@ -155,7 +166,8 @@ def train(seed, wrap, features=None, rewrap=False, device="cpu"):
         reference.load_state_dict(network.state_dict())
         optimizer.zero_grad(set_to_none=not network.has("keep_zeros"))
         had = {name for name, gradient in gradients(network).items() if gradient is not None}
-        network.backward(model, step, dist.get_rank(), scaler.scale)
+        with same_launch_order(blocking):
+            network.backward(model, step, dist.get_rank(), scaler.scale)
         seen.append(gradients(network))
         for name, expected in mean_of_ranks(reference, step).items():
             actual, where = seen[-1][name], f"seed {seed}, step {step}, {name}, {sorted(network.features)}"

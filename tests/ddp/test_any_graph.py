@@ -1,5 +1,6 @@
 """AutoDDP against one process, on generated graphs."""
 
+import random
 from functools import partial
 
 import pytest
@@ -11,9 +12,7 @@ from monai_ddp_ext.ddp.pinned import WrongMode
 from tests.ddp.graphs import FEATURES, TINY_BUCKETS, train
 from tests.ddp.running import ranks, succeed
 
-pytestmark = pytest.mark.end_to_end
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.end_to_end, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 auto = partial(AutoDDP, bucket_cap_mb=TINY_BUCKETS)
 STOCK = {
@@ -41,6 +40,20 @@ def decisions(seeds):
 def test_gradients_are_those_of_one_process_and_ranks_agree(world, seeds):
     first, *others = succeed(world, decisions, seeds)
     assert all(other == first for other in others)
+
+
+@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 300), marks=pytest.mark.extended)], ids=str)
+@ranks(2)
+def test_one_launch_order_when_backward_has_collectives_of_its_own_from_any_step_on(rank, seeds):
+    groups = None, torch.distributed.new_group()
+    for seed in seeds:
+
+        def wrap(network, seed=seed):
+            network.collectives = (0, 3, 4, 7)[seed % 4], groups[seed // 4 % 2]
+            return auto(network)
+
+        features = ["by_rank", "changing", *random.Random(seed).sample(FEATURES, seed % 3)]
+        train(seed, wrap, features, blocking=seed // 8 % 2)
 
 
 @ranks(2)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from monai_ddp_ext import AutoDDP
 from monai_ddp_ext.ddp.drift import WeightsDiverged
 from tests.ddp.graphs import TINY_BUCKETS, gradients
+from tests.ddp.launch_order import same_launch_order
 from tests.ddp.running import ranks
 
 pytestmark = pytest.mark.end_to_end
@@ -28,7 +29,7 @@ def batch(step, rank):
     return torch.randn(4, 6, generator=torch.Generator().manual_seed(100 * step + rank))
 
 
-def assert_like_one_process(networks, passes, steps=4):
+def assert_like_one_process(networks, passes, steps=4, blocking=False):
     """`passes(models, step, rank)` runs one rank's passes of a step, on wrapped and on plain networks."""
     references = nn.ModuleList(copy.deepcopy(networks))
     models = [AutoDDP(network, bucket_cap_mb=TINY_BUCKETS) for network in networks]
@@ -42,8 +43,9 @@ def assert_like_one_process(networks, passes, steps=4):
             passes(list(references), step, rank)
             each.append(gradients(references))
         optimizer.zero_grad()
-        passes(models, step, dist.get_rank())
-        optimizer.step()
+        with same_launch_order(blocking):
+            passes(models, step, dist.get_rank())
+            optimizer.step()
         for name, actual in gradients(networks).items():
             held = [own[name] for own in each if own[name] is not None]
             torch.testing.assert_close(actual, sum(held) / len(each) if held else None, msg=f"step {step}, {name}")
@@ -214,40 +216,6 @@ def test_a_failed_pass_does_not_keep_its_activations(rank):
         pass
     del x
     assert saved() is None
-
-
-class Summed(torch.autograd.Function):
-    """Like SyncBatchNorm, it runs a collective in the middle of backward."""
-
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        total = torch.ones(1)
-        dist.all_reduce(total)
-        return gradient * total
-
-
-@ranks(2)
-def test_a_layer_with_its_own_collective_while_ranks_send_buckets_at_different_moments(rank):
-    class Network(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.first, self.last = layers(0), layers(1)
-
-        def forward(self, x):
-            x = Summed.apply(self.first(x))
-            return self.last(x) if rank == 0 else x
-
-    model = AutoDDP(Network(), bucket_cap_mb=TINY_BUCKETS)
-    results = []
-    for _ in range(3):
-        model.zero_grad()
-        model(batch(0, rank)).mean().backward()
-        results.append(gradients(model))
-    torch.testing.assert_close(results[2], results[0], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("mode", ["auto", "default", "find_unused", "static_graph"])

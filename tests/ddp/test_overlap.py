@@ -1,16 +1,17 @@
 """What is sent, and when."""
 
-import os
+import gc
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from monai_ddp_ext import AutoDDP
-from monai_ddp_ext.compat.torch import BUCKET_REUSE
 from monai_ddp_ext.ddp.buckets import MIB, partition
+from tests.ddp.launch_order import Collective
 from tests.ddp.running import ranks
 
 pytestmark = pytest.mark.end_to_end
@@ -68,73 +69,68 @@ def test_a_graph_that_settles_again_overlaps_again(rank):
 
 
 @ranks(2)
-def test_by_default_much_of_a_small_network_has_left_when_backward_reaches_its_first_layers(rank):
-    models = AutoDDP(Stack(24), bucket_cap_mb=25), AutoDDP(Stack(24))
-    sent, early = record_sending(), []
-    for model in models:
-        model.module.layers[5].weight.register_hook(lambda _: early.append(sum(sent)))
-        for _ in range(2):
-            sent.clear()
-            model(torch.ones(1, WIDTH), range(24)).sum().backward()
-    assert early == [0, 1, 0, 11]
-
-
-@pytest.mark.parametrize(("own", "gloos"), [(os.SCHED_OTHER, os.SCHED_BATCH), (os.SCHED_IDLE, os.SCHED_IDLE)])
-@ranks(2)
-def test_only_the_threads_that_carry_buckets_give_way_to_backward(rank, own, gloos):
-    def policies():
-        return {thread: os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")}
-
-    network = Stack()
-    os.sched_setscheduler(0, own, os.sched_param(0))
-    before = policies()
-    AutoDDP(network)
-    after = policies()
-    assert {after[thread] for thread in after.keys() - before.keys()} == {gloos}
-    assert before.items() <= after.items()
-
-
-@pytest.mark.skipif(bool(BUCKET_REUSE.missing()), reason="older CPU builds of torch cannot count a storage's users")
-@ranks(2)
-def test_a_steady_step_uses_the_same_memory_again(rank):
-    model, addresses, decoys = AutoDDP(Stack(7)), set(), []
+def test_buckets_leave_during_backward_under_reentrant_checkpointing(rank):
+    model, sent, early = AutoDDP(Stack(), bucket_cap_mb=1), record_sending(), []
     for _ in range(4):
-        model.zero_grad()
-        decoys.append(torch.empty(WIDTH, WIDTH))  # would take a bucket's place if that were freed
-        model(torch.ones(1, WIDTH), [5]).sum().backward()
-        addresses.add(model.module.layers[5].weight.grad.data_ptr())
-    assert len(addresses) == 1
+        sent.clear()
+        x = torch.ones(1, WIDTH, requires_grad=True) * 1
+        x.register_hook(lambda _: early.append(sum(sent)))
+        for order in ([0, 1], [1, 2]):
+            x = checkpoint(model, x, order, use_reentrant=True)
+        model(x, [3]).sum().backward()
+    assert (early[-1], sum(sent)) == (4, 4)
 
 
 @ranks(2)
-def test_a_forward_pass_starts_with_no_old_gradient_and_without_the_small_buckets(rank):
-    model, old = AutoDDP(Stack(7)), []
-    for weight in model.parameters():
-        weight.register_post_accumulate_grad_hook(lambda each: old.append(weakref.ref(each.grad.untyped_storage())))
+def test_two_networks_that_take_turns_both_overlap(rank):
+    models, sent, early = [AutoDDP(Stack(3), bucket_cap_mb=1) for _ in range(2)], record_sending(), []
+    for model in models * 4:
+        sent.clear()
+        x = torch.ones(1, WIDTH, requires_grad=True) * 1
+        x.register_hook(lambda _: early.append(sum(sent)))
+        model(x, range(3)).sum().backward()
+        early.append(sum(sent))
+    assert early[-8:] == [3] * 8
+
+
+@ranks(2)
+def test_a_collective_in_the_loss_or_between_steps_leaves_the_overlap(rank):
+    model, sent, early = AutoDDP(Stack(3), bucket_cap_mb=1), record_sending(), []
     for _ in range(3):
-        model(torch.ones(1, WIDTH), range(7)).sum().backward()
-        old += [weakref.ref(model.module.layers[end].weight.grad.untyped_storage()) for end in (0, -1)]
-        model.zero_grad()
-    with torch.no_grad():
-        model(torch.ones(1, WIDTH), range(7))
-    assert [storage() for storage in old] == [None] * 27
+        sent.clear()
+        x = torch.ones(1, WIDTH, requires_grad=True) * 1
+        x.register_hook(lambda _: early.append(int(sum(sent))))
+        Collective.apply(model(x, range(3)).sum(), None).backward()
+        dist.barrier()
+    assert early == [0, 3, 3]
 
 
 @ranks(2)
-def test_the_small_buckets_leave_the_means_in_the_gradients_that_backward_made(rank):
-    network, made = Stack(), {}
-    ends = [network.layers[end].weight for end in (0, -1)]
-    for weight in ends:
+def test_between_steps_no_bucket_has_memory_and_the_means_are_in_the_gradients_that_backward_made(rank):
+    network, made, buckets, real = Stack(), {}, [], dist.all_reduce
+    for weight in network.parameters():
         weight.register_post_accumulate_grad_hook(lambda each: made.update({each: (each.grad, each.grad.clone())}))
-    model = AutoDDP(network)
+    model = AutoDDP(network, bucket_cap_mb=2)
+    dist.all_reduce = lambda tensor, **kwargs: buckets.append(tensor) or real(tensor, **kwargs)
     for _ in range(3):
         model.zero_grad()
         model(torch.full((1, WIDTH), rank + 1.0), range(6)).sum().backward()
-        for weight in ends:
-            gradient, own = made[weight]
-            dist.all_reduce(own)
+        assert {bucket.untyped_storage().nbytes() for bucket in buckets} == {0}
+        for weight, (gradient, own) in made.items():
+            real(own)
             assert weight.grad is gradient
             torch.testing.assert_close(gradient, own / 2)
+
+
+@ranks(2)
+def test_a_discarded_network_is_freed(rank):
+    model = AutoDDP(Stack(), bucket_cap_mb=1)
+    for _ in range(3):
+        model(torch.ones(1, WIDTH), range(6)).sum().backward()
+    weight, gradient = weakref.ref(model.module.layers[0].weight), weakref.ref(model.module.layers[0].weight.grad)
+    del model
+    gc.collect()
+    assert weight() is gradient() is None
 
 
 def test_a_network_under_a_mebibyte_is_one_bucket():

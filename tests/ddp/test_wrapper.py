@@ -223,7 +223,7 @@ def test_a_missing_process_group_is_explained():
 
 
 @ranks(3)
-def test_a_subgroup(rank):
+def test_wrapping_on_a_subgroup_needs_no_other_rank(rank):
     group = dist.new_group([1, 2])
     if rank:
         model = AutoDDP(nn.Linear(1, 1), process_group=group)
@@ -231,6 +231,9 @@ def test_a_subgroup(rank):
             model.zero_grad()
             model(torch.tensor([float(rank)])).backward()
             assert model.module.weight.grad.item() == 1.5
+    total = torch.ones(1)
+    dist.all_reduce(total, group=dist.new_group())  # torch names a group by how many this rank has made
+    assert total.item() == 3
 
 
 @ranks(2)

@@ -18,6 +18,7 @@ from monai_ddp_ext.compat.private import PrivateNames
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.label.publishing import publish_atomically
 from tests.ddp.running import ranks
+from tests.ddp.test_overlap import traffic
 from tests.handlers.test_resilience import build
 from tests.launch.commands import running
 from tests.launch.conftest import write_script
@@ -67,8 +68,7 @@ def test_each_private_name_has_a_test():
 
 
 def test_the_installed_libraries_have_them_all():
-    tables = [table for table in TABLES if table is not torch_compat.BUCKET_REUSE]  # Older CPU builds lack that.
-    assert [name for table in tables for name in table.missing() if ":" in name] == []
+    assert [name for table in TABLES for name in table.missing() if ":" in name] == []
 
 
 def test_a_torch_without_a_method_that_auto_ddp_overrides_is_refused():
@@ -87,6 +87,13 @@ def test_a_missing_timeout_costs_a_warning_and_no_gradient(rank, caplog):
         model(torch.tensor([rank + 1.0])).backward()
         assert model.module.weight.grad.item() == 1.5
     assert caplog.text.count("process group is switched off") == 1
+
+
+@ranks(2)
+def test_without_the_hook_on_collectives_gradients_are_sent_as_backward_ends(rank, caplog):
+    torch_compat.COLLECTIVE_HOOK.names += ("torch._C:_renamed",)
+    assert traffic([[0, 1]] * 3) == [(0, 2)] * 3
+    assert caplog.text.count("while backward runs is switched off") == 1
 
 
 def test_a_saver_that_has_changed_stops_the_training_before_its_first_step(tmp_path):

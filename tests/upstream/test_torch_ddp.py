@@ -7,12 +7,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.distributed_c10d import _get_process_group_store
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel.distributed import _find_tensors
 from torch.utils.checkpoint import checkpoint
 
 from monai_ddp_ext import AutoDDP
-from monai_ddp_ext.compat.torch import BUCKET_REUSE
+from monai_ddp_ext.ddp.interception import before_every_collective
 from monai_ddp_ext.ddp.policy import MODES, objections
 from tests.ddp.graphs import Attributes, Fields, train
 from tests.ddp.running import ranks
@@ -86,14 +87,54 @@ def test_a_hook_outlives_freezing_and_accumulation_shows_in_the_version():
     assert versions[0] < versions[1] and not layer.weight.grad._is_view()
 
 
-@pytest.mark.skipif(bool(BUCKET_REUSE.missing()), reason="older CPU builds of torch cannot count a storage's users")
-def test_a_storage_counts_the_tensors_that_share_it():
-    flat = torch.ones(4)
-    count = partial(torch._C._storage_Use_Count, flat.untyped_storage()._cdata)
-    idle, view = count(), flat[1:].detach()
-    assert count() > idle
-    del view
-    assert count() == idle
+def test_views_outlive_their_storage_being_emptied_and_are_filled_in_one_call():
+    flat = torch.empty(4)
+    views = list(flat.split(2))
+    flat.untyped_storage().resize_(0)
+    flat.untyped_storage().resize_(16)
+    torch._foreach_copy_(views, [torch.zeros(2), torch.ones(2)])
+    assert flat.tolist() == [0, 0, 1, 1]
+
+
+@ranks(2)
+def test_a_group_has_a_store_of_its_own(rank):
+    stores = _get_process_group_store(dist.new_group()), _get_process_group_store(dist.group.WORLD)
+    for store in stores:
+        store.add("key", 1)
+    dist.barrier()
+    assert [store.add("key", 0) for store in stores] == [2, 2]
+
+
+@ranks(2)
+def test_every_collective_goes_through_the_dispatcher_and_still_works_behind_our_kernel(rank):
+    """`_dispatch_get_all_op_names` finds the operators, and `_dispatch_keyset_full_after` skips our own key."""
+    calls, group, stock = [], dist.new_group(), DistributedDataParallel(nn.Linear(1, 1))
+    assert before_every_collective(lambda: calls.append(1))
+
+    def changed(launch, inference=False):
+        with torch.inference_mode(inference):
+            x, before = torch.tensor([rank + 1.0]), len(calls)
+            result = launch(x)
+        assert len(calls) > before
+        return (result if isinstance(result, torch.Tensor) else x).tolist()
+
+    def gathered(x):
+        parts = [None, None]
+        dist.all_gather_object(parts, x)
+        return torch.cat(parts)
+
+    def stock_step(x):
+        stock(x).backward()
+        return stock.module.weight.grad[0]
+
+    assert changed(dist.all_reduce) == changed(dist.all_reduce, inference=True) == [3]
+    assert changed(lambda x: dist.all_reduce(x, dist.ReduceOp.MAX, group, async_op=True).get_future().wait()) == [2]
+    assert (
+        changed(lambda x: dist.broadcast(x, 0)) == changed(lambda x: [dist.send, dist.recv][rank](x, 1 - rank)) == [1]
+    )
+    assert changed(lambda x: dist.barrier()) == changed(lambda x: dist.monitored_barrier()) == [rank + 1]
+    assert changed(gathered) == [1, 2] and changed(stock_step) == [1.5]
+    assert changed(torch.compile(lambda x: dist.all_reduce(x) or x * 2, backend="aot_eager")) == [6]
 
 
 def test_ddp_looks_inside_dataclasses_but_no_other_objects():

@@ -20,19 +20,21 @@ pytestmark = pytest.mark.end_to_end
 either_way = pytest.mark.parametrize("blocking", [False, True], ids=["async", "blocking"])
 
 
-class TwoHeads(nn.Module):
+class SideHeads(nn.Module):
     def __init__(self, group=None):
         super().__init__()
-        self.trunk, self.side, self.head, self.group = layers(0), layers(1), layers(2), group
+        self.trunk, self.before, self.head, self.after = map(layers, range(4))
+        self.group = group
 
-    def forward(self, x, side, collective):
+    def forward(self, x, sides, collective):
         x = self.trunk(x)
-        extra = self.side(x).sum() if side else 0
-        return self.head(Collective.apply(x, self.group) if collective else x).sum() + extra
+        loss = self.before(x).sum() if sides else 0
+        x = Collective.apply(x, self.group) if collective else x
+        return loss + self.head(x).sum() + (self.after(x).sum() if sides else 0)
 
 
 def skip_a_head(model, rank, first_collective, blocking=False):
-    """Rank 1 leaves the side head out of step 3, as for a partly labelled case."""
+    """Rank 1 leaves the side heads out of step 3, as for a partly labelled case."""
     for step in range(5):
         model.zero_grad()
         with same_launch_order(blocking):
@@ -42,7 +44,7 @@ def skip_a_head(model, rank, first_collective, blocking=False):
 
 @ranks(2)
 def test_stock_ddp_changes_the_order_when_a_skipped_head_lies_before_the_collective(rank):
-    stock = DistributedDataParallel(TwoHeads(dist.new_group()), bucket_cap_mb=TINY_BUCKETS, find_unused_parameters=True)
+    stock = DistributedDataParallel(SideHeads(dist.new_group()), bucket_cap_mb=TINY_BUCKETS, find_unused_parameters=True)
     stock.register_comm_hook(None, allreduce_hook)  # so that its buckets are recorded
     with pytest.raises(AssertionError, match="different orders"):
         skip_a_head(stock, rank, 0)
@@ -53,7 +55,7 @@ def test_stock_ddp_changes_the_order_when_a_skipped_head_lies_before_the_collect
 @ranks(2)
 def test_a_head_that_one_rank_skips_beside_a_layer_with_a_collective(rank, first_collective, blocking):
     for group in (None, dist.new_group()):
-        skip_a_head(AutoDDP(TwoHeads(group), bucket_cap_mb=TINY_BUCKETS), rank, first_collective, blocking)
+        skip_a_head(AutoDDP(SideHeads(group), bucket_cap_mb=TINY_BUCKETS), rank, first_collective, blocking)
 
 
 @either_way

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate
 from operator import is_
 from typing import Any
@@ -60,7 +61,7 @@ class Bucket:
             self._flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride(), offset)
             for parameter, offset in zip(own, offsets, strict=True)
         ]
-        self._flat.untyped_storage().resize_(0)
+        self._resize(0)
         self._work: dist.Work | None = None
         self._gradients: list[Any] = []
         self._versions: list[int] = []  # of those that are dense
@@ -73,7 +74,7 @@ class Bucket:
         """Start the all-reduce. Without `gradients`, of zeros."""
         self._gradients = gradients or [None] * len(self.members)
         self._versions = _dense_versions(self._gradients)
-        self._flat.untyped_storage().resize_(self.length * self._flat.element_size())
+        self._resize(self.length)
         if len(self._versions) == len(self.members):
             torch._foreach_copy_(self._views, self._gradients)
         else:
@@ -107,8 +108,12 @@ class Bucket:
     def _release(self) -> None:
         if self._flat.is_cuda:  # It may have been allocated on another stream than the one that reads it now.
             self._flat.record_stream(torch.cuda.current_stream(self._flat.device))
-        self._flat.untyped_storage().resize_(0)
+        self._resize(0)
         self._work, self._gradients = None, []
+
+    def _resize(self, length: int) -> None:
+        with suppress(NotImplementedError):  # On a third-party device that cannot, the bucket keeps its memory.
+            self._flat.untyped_storage().resize_(length * self._flat.element_size())
 
 
 def _dense_versions(gradients: list[torch.Tensor | None]) -> list[int]:

@@ -14,7 +14,7 @@ from monai.networks import nets
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from monai_ddp_ext.ddp.graph import tensors_in
+from monai_ddp_ext.ddp.analysis.graph import tensors_in
 
 WORKERS = 2
 TIMEOUT = datetime.timedelta(minutes=5)

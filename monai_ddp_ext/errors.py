@@ -18,3 +18,10 @@ class TrainingFailed(DDPExtError, RuntimeError):
     def __init__(self, message: str, report: Mapping[str, Any] | None = None) -> None:
         super().__init__(message)
         self.report = dict(report or {})
+
+
+def stream_refusal(name: str) -> UsageError:
+    return UsageError(
+        f"{name} is a stream, so its cases cannot be divided among workers. Train on one worker, or give each rank "
+        "its own data with monai.data.partition_dataset."
+    )

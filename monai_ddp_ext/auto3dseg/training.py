@@ -15,8 +15,8 @@ from monai_ddp_ext.auto3dseg.record import SEARCH, Record, configs_digest, reque
 from monai_ddp_ext.devices import Placement
 from monai_ddp_ext.launch import Job, supervise
 from monai_ddp_ext.options import Options, StorePolicy
-from monai_ddp_ext.tracking.closing import forget_runs
 from monai_ddp_ext.tracking.prepare import prepare_store
+from monai_ddp_ext.tracking.writer.closing import forget_runs
 
 # Prints as Auto3DSeg's own lines do, in a script that has not set up logging.
 logger = get_logger(__name__)

@@ -12,19 +12,20 @@ from ignite.handlers import TerminateOnNan
 from monai.engines.workflow import Workflow
 from monai.handlers import LogfileHandler, StatsHandler, TensorBoardHandler, ValidationHandler
 
-from monai_ddp_ext.bundle.cases import contents
+from monai_ddp_ext import collectives
 from monai_ddp_ext.bundle.networks import wrap_networks
 from monai_ddp_ext.bundle.receipt import note_trained
-from monai_ddp_ext.bundle.shards import shard_for_training, shard_for_validation, training_shard
+from monai_ddp_ext.checkpoint.files import Checkpoints
+from monai_ddp_ext.data.cases import contents
+from monai_ddp_ext.data.sharding import shard_for_training, shard_for_validation, training_shard
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.handlers import MLFlowHandler, ResilienceHandler, group
-from monai_ddp_ext.handlers.checkpoints import Checkpoints
-from monai_ddp_ext.handlers.continuation import continue_or_clear
+from monai_ddp_ext.events import add_first, attached, handlers_by_event
+from monai_ddp_ext.handlers import MLFlowHandler, ResilienceHandler
 from monai_ddp_ext.handlers.exact_validation import ExactValidation
-from monai_ddp_ext.handlers.wiring import add_first, attached, handlers_by_event
 from monai_ddp_ext.launch import attempt, beat
 from monai_ddp_ext.options import Mode, Options, Resume, StorePolicy
 from monai_ddp_ext.tracking.prepare import prepare_store
+from monai_ddp_ext.training.continuation import continue_or_clear
 
 logger = logging.getLogger(__name__)
 
@@ -68,20 +69,20 @@ def protect_evaluator(evaluator: Any, handlers: list[Any]) -> Any:
 
 
 def prepare_tracking(handler: MLFlowHandler, policy: StorePolicy) -> MLFlowHandler:
-    if group.rank() == 0:
+    if collectives.rank() == 0:
         handler.tracking_uri = _prepared(handler.tracking_uri, policy)
     return handler
 
 
 def _shard(trainer: Workflow) -> None:
     loader, state = trainer.data_loader, trainer.state
-    if training_shard(loader) is None and group.size() > 1:  # The config does not show where this loader is made.
+    if training_shard(loader) is None and collectives.size() > 1:  # The config does not show where this loader is made.
         length = len(loader) if state.epoch_length and hasattr(loader, "__len__") else None
         if training_shard(shard_for_training(loader)) is not None and state.epoch_length == length:
             state.epoch_length = len(loader)
     if (shard := training_shard(loader)) is not None:
         trainer.add_event_handler(Events.EPOCH_STARTED, lambda: shard.start_epoch(trainer.state.epoch))
-    lengths = group.from_all(state.epoch_length)
+    lengths = collectives.from_all(state.epoch_length)
     if 0 in lengths:
         raise UsageError(
             "The training loader is empty: the config finds no case, or too few for one whole batch. Check the data's "
@@ -94,7 +95,7 @@ def _shard(trainer: Workflow) -> None:
 def _finish_building(engine: Workflow, handlers: list[Any]) -> None:
     for handler in handlers:
         handler.attach(engine)
-    if group.rank() > 0:  # Rank 0 speaks for all.
+    if collectives.rank() > 0:  # Rank 0 speaks for all.
         engine.logger.setLevel(logging.WARNING)
         for event, entries in list(handlers_by_event(engine).items()):
             entries[:] = [entry for entry in entries if not _only_reports(entry[0])]
@@ -116,9 +117,9 @@ def _validators(trainer: Engine) -> list[Any]:
 def _continue_or_clear(trainer: Workflow, folder: Path, unpacked: Path, identity: int, resume: Resume) -> None:
     """In a worker, since only evaluating the config tells which cases it trains on."""
     loaders = [engine.data_loader for engine in (trainer, *_validators(trainer))]
-    held = group.from_all([contents(getattr(loader, "dataset", None)) for loader in loaders])
+    held = collectives.from_all([contents(getattr(loader, "dataset", None)) for loader in loaders])
     checkpoints, job = Checkpoints(folder), os.environ.get("TORCHELASTIC_RUN_ID")
-    if group.rank() > 0 or (attempt() > 0 and checkpoints.note("job").get("id") == job):
+    if collectives.rank() > 0 or (attempt() > 0 and checkpoints.note("job").get("id") == job):
         return
     # Each once and in order, so that another number of workers has the same cases.
     distinct = [{repr(case): case for shard in shards for case in shard} for shards in zip(*held, strict=True)]
@@ -129,12 +130,12 @@ def _continue_or_clear(trainer: Workflow, folder: Path, unpacked: Path, identity
 
 def _start(trainer: Workflow, mode: Mode) -> None:
     evaluators = [protect_evaluator(validator, []) for validator in _validators(trainer)]
-    if group.size() > 1:
+    if collectives.size() > 1:
         wrap_networks(trainer, evaluators, mode)
-    if group.rank() == 0 and (batch := getattr(trainer.data_loader, "batch_size", None)):
+    if collectives.rank() == 0 and (batch := getattr(trainer.data_loader, "batch_size", None)):
         logger.info(
             "Training on %d worker(s), with a batch size of %d per worker and %d in total.",
-            *(group.size(), batch, batch * group.size()),
+            *(collectives.size(), batch, batch * collectives.size()),
         )
 
 
@@ -150,6 +151,6 @@ def _refuse_nan_stop(trainer: Workflow) -> None:
 
 
 def _end(trainer: Workflow, folder: Path) -> None:
-    if group.rank() == 0 and trainer.state.iteration > 0:
+    if collectives.rank() == 0 and trainer.state.iteration > 0:
         note_trained(Checkpoints(folder).folder)
     beat("done")  # An export that follows is no hang.

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from monai.bundle import ConfigParser
 
-from monai_ddp_ext.ddp.probe import Shape, Subject
 from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.inspection.probe import Shape, Subject
 from monai_ddp_ext.options import suggest
 
 _CONFIGS = [f"{name}.{suffix}" for name in ("train", "inference") for suffix in ("json", "yaml", "yml")]

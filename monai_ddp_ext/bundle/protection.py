@@ -16,14 +16,14 @@ import torch
 import torch.distributed as dist
 from monai.bundle import ConfigParser
 
+from monai_ddp_ext import collectives
 from monai_ddp_ext.bundle import shape
 from monai_ddp_ext.bundle.config import Config, get, is_expression, origin, target, walk
 from monai_ddp_ext.bundle.shape import OURS
 from monai_ddp_ext.compat import monai as monai_compat
 from monai_ddp_ext.devices.ranks import DEVICE
-from monai_ddp_ext.handlers import group
 from monai_ddp_ext.launch import join_group
-from monai_ddp_ext.tracking.delivery_store import STORE_POLICY
+from monai_ddp_ext.tracking.writer.store import STORE_POLICY
 
 _PARTS = "ddp_ext_parts"
 _ENGINES = "monai_ddp_ext.bundle.engines"
@@ -49,7 +49,7 @@ def protect(parser: ConfigParser, config_folder: Path | None, folder: Path | Non
 
     parts: Config = {
         "wrap": _function("monai_ddp_ext.AutoDDP", mode=options.mode),
-        "shard": _function("monai_ddp_ext.bundle.shards.shard_for_training"),
+        "shard": _function("monai_ddp_ext.data.sharding.shard_for_training"),
         "evaluator": _function(f"{_ENGINES}.protect_evaluator", handlers=tracking.get("validator", [])),
         "store": _function(f"{_ENGINES}.prepare_tracking", policy=options.store),
     }
@@ -98,7 +98,7 @@ def _join(on_cpu: bool) -> None:
     join = dist.init_process_group
     dist.init_process_group = lambda *args, **kwargs: None if dist.is_initialized() else join(*args, **kwargs)
     # A config that splits its cases at random must split them alike on every rank.
-    seed = group.from_first(random.getrandbits(32))
+    seed = collectives.from_first(random.getrandbits(32))
     for seed_with in (random.seed, np.random.seed, torch.manual_seed):
         seed_with(seed)
 

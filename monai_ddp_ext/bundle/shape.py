@@ -18,7 +18,7 @@ from monai_ddp_ext.bundle.config import (
     target,
     walk,
 )
-from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.errors import UsageError, stream_refusal
 from monai_ddp_ext.options import Options, parse_options
 
 OURS = "ddp_ext"
@@ -94,13 +94,6 @@ def check_divisible(config: Config) -> None:
         dataset = origin(config, origin(config, f"{trainer}::train_data_loader") + "::dataset")
         if target(get(config, dataset)).endswith(("IterableDataset", "ShuffleBuffer", "GridPatchDataset")):
             raise stream_refusal(f"'{shown(dataset)}'")
-
-
-def stream_refusal(name: str) -> UsageError:
-    return UsageError(
-        f"{name} is a stream, so its cases cannot be divided among workers. Train on one worker, or give each rank "
-        "its own data with monai.data.partition_dataset."
-    )
 
 
 def overlay_options(config: Config, given: dict[str, Any] | None = None) -> Options:

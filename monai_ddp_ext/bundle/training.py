@@ -17,7 +17,7 @@ from monai_ddp_ext.bundle.config import Config, normal, read_config, read_file, 
 from monai_ddp_ext.bundle.shape import OURS
 from monai_ddp_ext.compat.monai import TRACKING_KEYS
 from monai_ddp_ext.devices import Placement, within_reach
-from monai_ddp_ext.diagnose.root_cause import Verdict
+from monai_ddp_ext.diagnose.job.root_cause import Verdict
 from monai_ddp_ext.launch import Job, Report, supervise
 from monai_ddp_ext.lock import locked
 from monai_ddp_ext.options import Options, suggest

@@ -51,16 +51,16 @@ def _examine(folder: Path, stores: tuple[str, ...], gpus: str) -> Iterator["Find
     from monai_ddp_ext.compat.system import why_unsupervised
     from monai_ddp_ext.devices import Placement, choose, inventory
     from monai_ddp_ext.diagnose.preflight import Finding, cheap_checks
-    from monai_ddp_ext.launch import checkup
-    from monai_ddp_ext.launch.trial import check_links
+    from monai_ddp_ext.doctor import checks
+    from monai_ddp_ext.doctor.trial import check_links
 
     found = inventory()
     placement = choose(found, gpus=gpus)
-    yield from checkup.check_gpus(found)
+    yield from checks.check_gpus(found)
     yield from cheap_checks(folder.absolute(), placement.workers)
-    yield from checkup.check_stores(list(stores) or checkup.stores_near(folder))
+    yield from checks.check_stores(list(stores) or checks.stores_near(folder))
     try:
-        backend = checkup.check_backend(checkup.torch_build(), len(found.gpus))
+        backend = checks.check_backend(checks.torch_build(), len(found.gpus))
     except (ImportError, OSError) as failure:
         backend = Finding("backend", "error", f"torch cannot be imported: {failure}. Reinstall it.")
     yield backend
@@ -75,7 +75,7 @@ def _examine(folder: Path, stores: tuple[str, ...], gpus: str) -> Iterator["Find
     trials = [placement] * bool(placement.gpus) + [Placement.cpu(2)] * (len(placement.gpus) < 2)
     for trial in trials:
         with _stdout_to_stderr():
-            outcome = check_links(trial, lambda some, env: checkup.check_all_reduce(some, _TRIAL_TIMEOUT, env))
+            outcome = check_links(trial, lambda some, env: checks.check_all_reduce(some, _TRIAL_TIMEOUT, env))
         yield outcome
 
 

@@ -15,7 +15,7 @@ def command(log: BinaryIO, as_json: bool) -> None:
 
     LOG is a file, or - for standard input. The job need not have used monai-ddp.
     """
-    from monai_ddp_ext.diagnose.explain import explain
+    from monai_ddp_ext.diagnose.logs.explain import explain
 
     found = explain(io.TextIOWrapper(log, encoding="utf-8", errors="replace", newline="\n"))
     click.echo(json.dumps(found.to_dict(), indent=2) if as_json else found.message())

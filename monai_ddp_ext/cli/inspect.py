@@ -13,7 +13,7 @@ import click
 from monai_ddp_ext.errors import UsageError
 
 if TYPE_CHECKING:
-    from monai_ddp_ext.ddp.probe import Subject
+    from monai_ddp_ext.inspection.probe import Subject
 
 _MOST_VALUES = 2**27
 _CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
@@ -51,7 +51,7 @@ def command(
     with redirect_stdout(sys.stderr):
         subject = _load(target.strip(), model, pairs)
 
-        from monai_ddp_ext.ddp.probe import probe
+        from monai_ddp_ext.inspection.probe import probe
 
         found = probe(subject, sizes, steps)
     decision, network, notes = found.decision, type(subject.network).__name__, list(subject.notes)
@@ -98,7 +98,7 @@ def _load(target: str, model: str | None, settings: dict[str, str]) -> "Subject"
             "Label app, or an import path such as monai.networks.nets.UNETR or model.py:Net."
         )
 
-    from monai_ddp_ext.ddp.importing import network_at
+    from monai_ddp_ext.inspection.importing import network_at
 
     return network_at(target, _typed(settings))
 

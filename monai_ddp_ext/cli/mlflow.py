@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from monai_ddp_ext import tracking
-from monai_ddp_ext.tracking.findings import Finding, StoreReport, counted, printable
-from monai_ddp_ext.tracking.progress import Progress, throttled
+from monai_ddp_ext.tracking.filestore.findings import Finding, StoreReport, counted, printable
+from monai_ddp_ext.tracking.filestore.progress import Progress, throttled
 
 _store = click.argument("store")
 _json = click.option("--json", "as_json", is_flag=True, help="Print the report as one JSON object.")

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch.distributed as dist
 
+from monai_ddp_ext.ddp.analysis.observer import Observer
+from monai_ddp_ext.ddp.analysis.policy import Decision, decide, describe
+from monai_ddp_ext.ddp.analysis.usage import Fact, History, Step, Trait
 from monai_ddp_ext.ddp.contents import Contents
-from monai_ddp_ext.ddp.coordinator import Coordinator, Link, Plan
 from monai_ddp_ext.ddp.drift import DriftCheck
-from monai_ddp_ext.ddp.observation import Fact, History, Step, Trait
-from monai_ddp_ext.ddp.observer import Observer
-from monai_ddp_ext.ddp.policy import Decision, decide, describe
+from monai_ddp_ext.ddp.reducer.coordinator import Coordinator, Link, Plan
 
 logger = logging.getLogger(__name__)
 

@@ -15,11 +15,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.ddp.agreement import Agreement, Record
+from monai_ddp_ext.ddp.analysis.usage import Fact, Step, Trait
 from monai_ddp_ext.ddp.backward import conclude
 from monai_ddp_ext.ddp.contents import Contents
-from monai_ddp_ext.ddp.coordinator import Link
-from monai_ddp_ext.ddp.observation import Fact, Step, Trait
-from monai_ddp_ext.ddp.reduction import Reducer
+from monai_ddp_ext.ddp.reducer.coordinator import Link
+from monai_ddp_ext.ddp.reducer.reducer import Reducer
 from monai_ddp_ext.errors import UsageError
 
 logger = logging.getLogger(__name__)

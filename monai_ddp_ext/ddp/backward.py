@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from monai_ddp_ext.errors import UsageError
 
 if TYPE_CHECKING:
-    from monai_ddp_ext.ddp.coordinator import Coordinator
+    from monai_ddp_ext.ddp.reducer.coordinator import Coordinator
 
 current_task = torch._C._current_graph_task_id
 after_backward: Callable[..., None] = torch.autograd.Variable._execution_engine.queue_callback

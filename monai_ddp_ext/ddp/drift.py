@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from monai_ddp_ext.ddp.control import ControlGroup
-from monai_ddp_ext.ddp.policy import listed
+from monai_ddp_ext.ddp.analysis.policy import listed
+from monai_ddp_ext.ddp.reducer.control import ControlGroup
 from monai_ddp_ext.errors import DDPExtError
 
 PERIOD = 50

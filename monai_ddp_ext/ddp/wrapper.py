@@ -13,15 +13,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.ddp.agreement import Record
+from monai_ddp_ext.ddp.analysis.guard import Guard
+from monai_ddp_ext.ddp.analysis.observer import all_trainable
+from monai_ddp_ext.ddp.analysis.policy import Decision
+from monai_ddp_ext.ddp.analysis.usage import Trait
 from monai_ddp_ext.ddp.auto import Averager
-from monai_ddp_ext.ddp.buckets import MIB
 from monai_ddp_ext.ddp.contents import Contents, trained_parameters
-from monai_ddp_ext.ddp.coordinator import Link
-from monai_ddp_ext.ddp.observation import Trait
-from monai_ddp_ext.ddp.observer import all_trainable
-from monai_ddp_ext.ddp.pinned import Guard
 from monai_ddp_ext.ddp.placement import current_gpu, module_device
-from monai_ddp_ext.ddp.policy import Decision
+from monai_ddp_ext.ddp.reducer.buckets import MIB
+from monai_ddp_ext.ddp.reducer.coordinator import Link
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.options import parse_options
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
-from monai_ddp_ext.diagnose.log_errors import MAX_MESSAGE, ErrorReader, Weight
-from monai_ddp_ext.diagnose.log_lines import lines_of
-from monai_ddp_ext.diagnose.log_signs import ECHO, Sign, sign_of
+from monai_ddp_ext.diagnose.logs.errors import MAX_MESSAGE, ErrorReader, Weight
+from monai_ddp_ext.diagnose.logs.lines import lines_of
+from monai_ddp_ext.diagnose.logs.patterns import ECHO, Sign, sign_of
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from pathlib import Path
 from time import time
 from typing import Any
 
-from monai_ddp_ext.diagnose.places import place
-from monai_ddp_ext.diagnose.records import Outcome, WorkerRecord
-from monai_ddp_ext.diagnose.root_cause import Verdict, signal_name
+from monai_ddp_ext.diagnose.job.frames import place
+from monai_ddp_ext.diagnose.job.records import Outcome, WorkerRecord
+from monai_ddp_ext.diagnose.job.root_cause import Verdict, signal_name
 from monai_ddp_ext.errors import TrainingFailed
 
 FORMAT = 1

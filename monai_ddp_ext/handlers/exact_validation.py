@@ -9,10 +9,10 @@ from ignite.metrics import Metric
 from monai.metrics import Cumulative
 from torch.nn.parallel import DistributedDataParallel
 
+from monai_ddp_ext import collectives
 from monai_ddp_ext.compat import ignite as ignite_compat
 from monai_ddp_ext.compat import monai as monai_compat
-from monai_ddp_ext.handlers import group
-from monai_ddp_ext.handlers.wiring import add_first, attached
+from monai_ddp_ext.events import add_first, attached
 
 
 class ExactValidation:
@@ -22,7 +22,7 @@ class ExactValidation:
     """
 
     def attach(self, evaluator: Engine) -> None:
-        idle = group.from_all(evaluator.state.epoch_length == 0)
+        idle = collectives.from_all(evaluator.state.epoch_length == 0)
         if all(idle):
             return
         add_first(evaluator, Events.STARTED, _share_buffers)
@@ -32,7 +32,7 @@ class ExactValidation:
                 if isinstance(getattr(metric, "metric_fn", None), Cumulative):
                     monai_compat.METRIC.require(metric.metric_fn)
             add_first(evaluator, Events.EPOCH_COMPLETED, _prepare_metrics)
-        if idle[group.rank()]:
+        if idle[collectives.rank()]:
             # MONAI returns at once from an empty run, and the other ranks would wait for this one.
             evaluator.run = lambda global_epoch=1: _run_without_cases(evaluator, global_epoch)
 
@@ -66,7 +66,7 @@ def _prepare_metrics(evaluator: Engine) -> None:
 
 def _gather(metric: Cumulative, device: torch.device) -> None:
     """Do MONAI's gather for it: with nothing in its buffers, it would not take part."""
-    shards = group.from_all([torch.stack(buffer).cpu() for buffer in metric._buffers or []])
+    shards = collectives.from_all([torch.stack(buffer).cpu() for buffer in metric._buffers or []])
     metric._synced_tensors = [torch.cat(parts).to(device) for parts in zip(*filter(None, shards), strict=True)]
     metric._synced = True
 
@@ -75,7 +75,7 @@ def _shape_like_peers(metric: Metric, idle: bool) -> None:
     """Ignite's metrics add up the ranks' totals, and learn their shape from the first case."""
     keys = ignite_compat.metric_totals(metric)
     totals = None if idle else {key: _nothing_like(getattr(metric, key)) for key in keys}
-    blank = next(shard for shard in group.from_all(totals) if shard is not None)
+    blank = next(shard for shard in collectives.from_all(totals) if shard is not None)
     if idle:
         for key, value in blank.items():
             if value is not None:

@@ -12,15 +12,15 @@ from ignite.engine import Engine, Events
 from ignite.handlers import TerminateOnNan
 from monai.handlers import CheckpointLoader, EarlyStopHandler, ValidationHandler
 
+from monai_ddp_ext import collectives
+from monai_ddp_ext.checkpoint.best_model import guard_savers
+from monai_ddp_ext.checkpoint.files import Checkpoints
+from monai_ddp_ext.checkpoint.random_generators import seed_epoch
+from monai_ddp_ext.checkpoint.state import signature, stateful_objects
 from monai_ddp_ext.compat import ignite as ignite_compat
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.handlers import group
-from monai_ddp_ext.handlers.checkpoints import Checkpoints
+from monai_ddp_ext.events import add_first, add_last, attached
 from monai_ddp_ext.handlers.exact_validation import ExactValidation
-from monai_ddp_ext.handlers.safe_saving import guard_savers
-from monai_ddp_ext.handlers.seeding import seed_epoch
-from monai_ddp_ext.handlers.training_state import signature, stateful_objects
-from monai_ddp_ext.handlers.wiring import add_first, add_last, attached
 from monai_ddp_ext.launch import attempt, beat
 
 logger = logging.getLogger(__name__)
@@ -78,9 +78,9 @@ class ResilienceHandler:
                 'Pass it: ResilienceHandler(..., state={"network": network, "optimizer": optimizer}).'
             )
         self._signature = signature(self._engines, self._objects)
-        self._resumed = group.from_first(self._find_checkpoint() if group.rank() == 0 else None)
+        self._resumed = collectives.from_first(self._find_checkpoint() if collectives.rank() == 0 else None)
         for saver in guard_savers(self._engines, self._checkpoints):
-            if group.rank() == 0:
+            if collectives.rank() == 0:
                 saver.recall()
 
     def _wire(self, trainer: Engine) -> None:
@@ -93,11 +93,11 @@ class ResilienceHandler:
             phase = "validate" if number else "train"
             add_first(engine, Events.EPOCH_STARTED, self._seed_epoch, number)
             engine.add_event_handler(Events.EPOCH_STARTED | Events.ITERATION_COMPLETED, _beat, phase)
-            if number and group.size() > 1:
+            if number and collectives.size() > 1:
                 ExactValidation().attach(engine)
         stoppers = [handler for handler in attached(self._engines, EarlyStopHandler) if not handler.epoch_level]
         validates_midway = any(not handler.epoch_level for handler in attached([trainer], ValidationHandler))
-        if any(group.from_all(bool(stoppers or validates_midway or attached([trainer], TerminateOnNan)))):
+        if any(collectives.from_all(bool(stoppers or validates_midway or attached([trainer], TerminateOnNan)))):
             trainer.add_event_handler(Events.ITERATION_COMPLETED, _stop_together)
         add_first(trainer, Events.EPOCH_COMPLETED, self._check_weights)
         # Last: after the app has loaded its starting weights, and after it has validated and stepped its scheduler.
@@ -124,7 +124,7 @@ class ResilienceHandler:
         if checkpoint is None:
             # The starting weights go into the seed, so that training a model further draws new crops.
             weights = next(self._parameters(), torch.zeros(1)).detach().flatten()[:1024]
-            self._seed = group.from_first(torch.initial_seed() + zlib.crc32(str(weights.tolist()).encode()))
+            self._seed = collectives.from_first(torch.initial_seed() + zlib.crc32(str(weights.tolist()).encode()))
             self._save(trainer)
             return
         for name, held in self._objects.items():
@@ -136,18 +136,18 @@ class ResilienceHandler:
         trainer.state.iteration = checkpoint["epoch"] * (trainer.state.epoch_length or 0)
         if checkpoint["stopped"]:
             trainer.terminate()
-        if group.rank() == 0:
+        if collectives.rank() == 0:
             logger.info("Resuming after epoch %d of %s.", checkpoint["epoch"], trainer.state.max_epochs)
-            if checkpoint["workers"] != group.size():
+            if checkpoint["workers"] != collectives.size():
                 logger.warning(
                     "The checkpoint is from %d worker(s) and there are now %d, so this resume is not exact.",
                     checkpoint["workers"],
-                    group.size(),
+                    collectives.size(),
                 )
 
     def _seed_epoch(self, engine: Engine, number: int) -> None:
         state = self._engines[0].state
-        seed_epoch(engine, self._seed, state.epoch, state.iteration, group.rank(), number)
+        seed_epoch(engine, self._seed, state.epoch, state.iteration, collectives.rank(), number)
 
     def _parameters(self) -> Any:
         modules = (held for held in self._objects.values() if isinstance(held, torch.nn.Module))
@@ -165,7 +165,7 @@ class ResilienceHandler:
         self._save(trainer)
 
     def _save(self, trainer: Engine) -> None:
-        if group.rank() != 0:
+        if collectives.rank() != 0:
             return
         beat("save")
         content = {
@@ -173,14 +173,14 @@ class ResilienceHandler:
             "epoch_length": trainer.state.epoch_length,
             "stopped": bool(trainer.should_terminate),
             "seed": self._seed,
-            "workers": group.size(),
+            "workers": collectives.size(),
             "signature": self._signature,
             "objects": {name: held.state_dict() for name, held in self._objects.items()},
         }
         self._checkpoints.save(trainer.state.epoch, content)
 
     def _finish(self) -> None:
-        if group.rank() == 0:
+        if collectives.rank() == 0:
             self._checkpoints.write_note("finished", {"job": _job()})
         beat("done")
 
@@ -194,5 +194,5 @@ def _beat(phase: str) -> None:
 
 
 def _stop_together(trainer: Engine) -> None:
-    if any(group.from_all(bool(trainer.should_terminate))) and not trainer.should_terminate:
+    if any(collectives.from_all(bool(trainer.should_terminate))) and not trainer.should_terminate:
         trainer.terminate()

@@ -5,11 +5,11 @@ import os
 
 from ignite.engine import Engine, Events
 
-from monai_ddp_ext.handlers.wiring import add_first
-from monai_ddp_ext.tracking.delivery_store import absolute
-from monai_ddp_ext.tracking.findings import counted
-from monai_ddp_ext.tracking.layout import is_store, local_path
-from monai_ddp_ext.tracking.repair import repair_store
+from monai_ddp_ext.events import add_first
+from monai_ddp_ext.tracking.filestore.findings import counted
+from monai_ddp_ext.tracking.filestore.layout import is_store, local_path
+from monai_ddp_ext.tracking.repair.repair import repair_store
+from monai_ddp_ext.tracking.writer.store import absolute
 
 logger = logging.getLogger(__name__)
 

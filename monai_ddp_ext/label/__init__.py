@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from monai_ddp_ext.errors import UsageError
 
 if TYPE_CHECKING:
-    from monai_ddp_ext.label.graft import harden
+    from monai_ddp_ext.label.subclassing import harden
     from monai_ddp_ext.label.task import ResilientTrainTask
 
 __all__ = ["ResilientTrainTask", "harden"]
 
 # Resolved on first use: `monai-ddp label init` must not pay for importing torch.
-_HOMES = {"ResilientTrainTask": "task", "harden": "graft"}
+_HOMES = {"ResilientTrainTask": "task", "harden": "subclassing"}
 
 
 class LabelMissing(UsageError, ImportError):

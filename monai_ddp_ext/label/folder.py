@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from monai_ddp_ext.atomic import PARTIAL_SUFFIX
-from monai_ddp_ext.handlers.checkpoints import Checkpoints, set_aside
+from monai_ddp_ext.checkpoint.files import Checkpoints, set_aside
 from monai_ddp_ext.lock import locked
 
 logger = logging.getLogger(__name__)

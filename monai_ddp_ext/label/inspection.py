@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from monai_ddp_ext.compat import monailabel as label_compat
-from monai_ddp_ext.ddp.probe import Subject
 from monai_ddp_ext.errors import DDPExtError, UsageError
+from monai_ddp_ext.inspection.probe import Subject
 from monai_ddp_ext.label.apps import load_app
 from monai_ddp_ext.options import clean, suggest
 

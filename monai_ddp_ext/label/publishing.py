@@ -9,9 +9,9 @@ from ignite.engine import Engine, Events
 from monailabel.tasks.train.handler import PublishStatsAndModel
 
 from monai_ddp_ext.atomic import replacing
+from monai_ddp_ext.checkpoint.files import is_whole
 from monai_ddp_ext.compat import monailabel as label_compat
-from monai_ddp_ext.handlers.checkpoints import is_whole
-from monai_ddp_ext.handlers.wiring import attached
+from monai_ddp_ext.events import attached
 
 logger = logging.getLogger(__name__)
 

@@ -15,11 +15,11 @@ from monai.utils.misc import get_seed
 from monailabel.config import settings
 from monailabel.tasks.train.basic_train import BasicTrainTask, Context
 
+from monai_ddp_ext import collectives
 from monai_ddp_ext.compat import monailabel as label_compat
 from monai_ddp_ext.devices import worker_device
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.handlers import MLFlowHandler, ResilienceHandler, group
-from monai_ddp_ext.handlers.continuation import continue_or_clear
+from monai_ddp_ext.handlers import MLFlowHandler, ResilienceHandler
 from monai_ddp_ext.label.assignment import Assignment
 from monai_ddp_ext.label.conf import parse_conf
 from monai_ddp_ext.label.folder import holding, set_aside_if_torn
@@ -28,8 +28,9 @@ from monai_ddp_ext.label.publishing import publish_atomically
 from monai_ddp_ext.label.request import PLACEMENT, checked_numbers, fit_to_cases, place, tracks_with_mlflow
 from monai_ddp_ext.launch import join_group
 from monai_ddp_ext.options import Options
-from monai_ddp_ext.tracking.delivery_store import STORE_POLICY
 from monai_ddp_ext.tracking.prepare import prepare_store
+from monai_ddp_ext.tracking.writer.store import STORE_POLICY
+from monai_ddp_ext.training.continuation import continue_or_clear
 
 logger = logging.getLogger(__name__)
 
@@ -114,9 +115,9 @@ class ResilientTrainTask(BasicTrainTask):
             ignite.distributed.set_local_rank(int(os.environ["LOCAL_RANK"]))
             ignite.distributed.sync()  # A collective, which rank 0 alone would start when it builds a saver.
         torch.manual_seed(assignment.seed)
-        rank = group.rank()
+        rank = collectives.rank()
         # `multi_gpu` is off, or the stock method would join a second group. `_device` turns it on.
-        stats = self.train(rank, group.size(), {**assignment.request, "multi_gpu": False}, assignment.datalist)
+        stats = self.train(rank, collectives.size(), {**assignment.request, "multi_gpu": False}, assignment.datalist)
         if rank == 0:
             result.write_bytes(pickle.dumps(stats))
 

@@ -3,13 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from monai_ddp_ext.launch.progress import attempt, beat
+from monai_ddp_ext.launch.worker.heartbeat import attempt, beat
 
 if TYPE_CHECKING:
     from monai_ddp_ext.diagnose.report import Report
-    from monai_ddp_ext.launch.group import join_group
     from monai_ddp_ext.launch.job import Job
     from monai_ddp_ext.launch.supervisor import supervise
+    from monai_ddp_ext.launch.worker.group import join_group
 
 __all__ = ["Job", "Report", "attempt", "beat", "join_group", "supervise"]
 
@@ -17,7 +17,7 @@ __all__ = ["Job", "Report", "attempt", "beat", "join_group", "supervise"]
 _HOMES = {
     "Job": "launch.job",
     "Report": "diagnose.report",
-    "join_group": "launch.group",
+    "join_group": "launch.worker.group",
     "supervise": "launch.supervisor",
 }
 

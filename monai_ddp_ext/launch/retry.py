@@ -1,8 +1,8 @@
 """Whether a failed attempt is worth another, and on which devices."""
 
 from monai_ddp_ext.devices import Gpu, Inventory, Placement
-from monai_ddp_ext.diagnose.records import Outcome
-from monai_ddp_ext.diagnose.root_cause import Verdict
+from monai_ddp_ext.diagnose.job.records import Outcome
+from monai_ddp_ext.diagnose.job.root_cause import Verdict
 
 # An attempt is still starting for so many beats or, if it sends none, seconds.
 _FIRST_BEATS, _FIRST_SECONDS = 10, 600

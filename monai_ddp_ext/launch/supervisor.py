@@ -11,12 +11,12 @@ from typing import Any
 
 from monai_ddp_ext.compat.system import why_unsupervised
 from monai_ddp_ext.devices import Placement, inventory, within_reach
+from monai_ddp_ext.diagnose.job.records import Outcome
+from monai_ddp_ext.diagnose.job.root_cause import Verdict, root_cause, stopped
 from monai_ddp_ext.diagnose.preflight import cheap_checks
-from monai_ddp_ext.diagnose.records import Outcome
 from monai_ddp_ext.diagnose.report import Attempt, Report
-from monai_ddp_ext.diagnose.root_cause import Verdict, root_cause, stopped
-from monai_ddp_ext.launch import channel, retry
-from monai_ddp_ext.launch.agent_link import PAUSE_AFTER_SIGNAL, AgentLink
+from monai_ddp_ext.launch import protocol, retry
+from monai_ddp_ext.launch.agent_process import PAUSE_AFTER_SIGNAL, AgentLink
 from monai_ddp_ext.launch.job import Job
 from monai_ddp_ext.launch.state_dir import StateDir
 from monai_ddp_ext.launch.stopping import StopRequests
@@ -105,11 +105,11 @@ def _what_next(
 
 
 def environment(job: Job, folder: Path) -> dict[str, str]:
-    env = {**os.environ, **job.env, channel.STATE_DIR: str(folder)}
+    env = {**os.environ, **job.env, protocol.STATE_DIR: str(folder)}
     if job.placement.workers > 1:
         env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
     if job.setup:
-        env[channel.SETUP] = job.setup
+        env[protocol.SETUP] = job.setup
     return env
 
 
@@ -126,6 +126,6 @@ def _check_machine(job: Job, folder: Path) -> Verdict | None:
 
 
 def _close_runs(folder: Path, report: Report) -> None:
-    from monai_ddp_ext.tracking.closing import close_runs
+    from monai_ddp_ext.tracking.writer.closing import close_runs
 
     close_runs(folder, _RUN_STATUS[report.status])

@@ -22,9 +22,9 @@ import psutil
 
 from monai_ddp_ext.compat.system import why_unsupervised
 from monai_ddp_ext.devices.gpus import MASK
-from monai_ddp_ext.diagnose.records import Ending, Outcome, Raised, WorkerRecord
+from monai_ddp_ext.diagnose.job.records import Ending, Outcome, Raised, WorkerRecord
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.launch import channel, processes
+from monai_ddp_ext.launch import processes, protocol
 from monai_ddp_ext.launch.job import Job
 from monai_ddp_ext.launch.ranks import NodeRanks, worker_variables
 from monai_ddp_ext.launch.stopping import StopRequests
@@ -51,7 +51,7 @@ class Unsupervised:
         _say_what_is_missing()
 
     def run(self, job: Job, attempt: int, may_restart: bool, stop: StopRequests) -> Outcome:
-        entry = channel.python_command("monai_ddp_ext.launch.worker") if job.python else []
+        entry = protocol.python_command("monai_ddp_ext.launch.worker.main") if job.python else []
         record = WorkerRecord(0, host=socket.gethostname(), device=job.placement.device_name(0))
         with tempfile.TemporaryDirectory(prefix="monai-ddp-", ignore_cleanup_errors=True) as folder:
             messages, started = Path(folder, "messages"), time.monotonic()
@@ -82,9 +82,9 @@ class Unsupervised:
         if env.get(MASK) == "":
             env[MASK] = "-1"  # Windows takes an empty variable for none.
         return env | {
-            channel.JOB_MARK: f"{env.get(channel.JOB_MARK, '')} {self._mark}".strip(),
-            channel.MESSAGE_FILE: str(messages),
-            channel.PARENT: str(os.getpid()),
+            protocol.JOB_MARK: f"{env.get(protocol.JOB_MARK, '')} {self._mark}".strip(),
+            protocol.MESSAGE_FILE: str(messages),
+            protocol.PARENT: str(os.getpid()),
             "TORCHELASTIC_USE_AGENT_STORE": "False",
             "USE_LIBUV": "0",  # torch for Windows is built without it.
         }
@@ -111,7 +111,7 @@ class Unsupervised:
                         data = data[os.write(2, data) :]
 
 
-def _take(record: WorkerRecord, message: channel.Message) -> None:
+def _take(record: WorkerRecord, message: protocol.Message) -> None:
     if message["kind"] == "error":
         record.error = Raised.from_dict(message["error"])
     elif message["kind"] == "beat":
@@ -129,7 +129,7 @@ def _say_what_is_missing() -> None:
 
 def end_with_parent() -> None:
     """In the worker. An orphan would go on writing to a folder whose lock has been freed."""
-    parent = psutil.Process(int(os.environ.pop(channel.PARENT)))
+    parent = psutil.Process(int(os.environ.pop(protocol.PARENT)))
 
     def watch() -> None:
         with suppress(psutil.Error):

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 from monai_ddp_ext.compat import mlflow as mlflow_compat
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.tracking import database
-from monai_ddp_ext.tracking.check import check_store
-from monai_ddp_ext.tracking.findings import Finding, StoreReport, counted
-from monai_ddp_ext.tracking.layout import is_store, local_path
-from monai_ddp_ext.tracking.migrate import copy_store
-from monai_ddp_ext.tracking.progress import throttled
-from monai_ddp_ext.tracking.repair import repair_store
+from monai_ddp_ext.tracking.filestore.check import check_store
+from monai_ddp_ext.tracking.filestore.findings import Finding, StoreReport, counted
+from monai_ddp_ext.tracking.filestore.layout import is_store, local_path
+from monai_ddp_ext.tracking.filestore.progress import throttled
+from monai_ddp_ext.tracking.migrate import database
+from monai_ddp_ext.tracking.migrate.migrate import copy_store
+from monai_ddp_ext.tracking.repair.repair import repair_store
 
 if TYPE_CHECKING:
     from monai_ddp_ext.options import StorePolicy

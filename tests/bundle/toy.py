@@ -18,7 +18,7 @@ from monai.handlers import ValidationHandler
 
 from monai_ddp_ext.bundle import OVERLAY
 from monai_ddp_ext.compat.monai import callable_mode
-from monai_ddp_ext.handlers.wiring import attached
+from monai_ddp_ext.events import attached
 
 HERE = "tests.bundle.toy"
 SEEN = {}

@@ -13,12 +13,12 @@ from click.testing import CliRunner
 from monai_ddp_ext.cli import main
 from monai_ddp_ext.devices import Gpu, Inventory, Placement
 from monai_ddp_ext.diagnose.preflight import Finding
-from monai_ddp_ext.launch import checkup
-from monai_ddp_ext.launch.trial import check_links
+from monai_ddp_ext.doctor import checks
+from monai_ddp_ext.doctor.trial import check_links
 
 GIB = 2**30
 RUN = "0123456789abcdef0123456789abcdef"
-CUDA = checkup.Build("2.8.0", "12.8", gloo=True, nccl=True, sees_gpus=True)
+CUDA = checks.Build("2.8.0", "12.8", gloo=True, nccl=True, sees_gpus=True)
 
 
 @pytest.mark.end_to_end
@@ -43,7 +43,7 @@ def test_a_sound_machine_with_a_damaged_store(tmp_path):
 
 def test_a_trial_that_fails_gives_the_workers_error(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
-    found = checkup.check_all_reduce(Placement.cpu(2), timeout=600)
+    found = checks.check_all_reduce(Placement.cpu(2), timeout=600)
     assert found.level == "error"
     assert "interconnect" in found.message
     assert "absent0" in found.message
@@ -56,7 +56,7 @@ def test_a_gpu_that_is_not_there_is_a_bad_call():
 
 def test_a_filled_gpu_is_a_warning_with_its_free_memory():
     gpus = (Gpu(0, "0", name="A5000", total=24 * GIB, free=24 * GIB), Gpu(1, "1", total=24 * GIB, free=GIB // 2))
-    free, filled = checkup.check_gpus(Inventory(gpus))
+    free, filled = checks.check_gpus(Inventory(gpus))
     assert (free.level, filled.level) == ("ok", "warning")
     assert "0.5 of 24 GiB" in filled.message
 
@@ -73,7 +73,7 @@ def test_a_filled_gpu_is_a_warning_with_its_free_memory():
     ],
 )
 def test_backend(change, gpus, level, words):
-    found = checkup.check_backend(replace(CUDA, **change), gpus)
+    found = checks.check_backend(replace(CUDA, **change), gpus)
     assert found.level == level
     assert words in found.message
 
@@ -84,7 +84,7 @@ def test_databases_servers_and_folders_that_are_no_store(tmp_path):
         database.execute("CREATE TABLE runs (id)")
     broken.write_bytes(b"not a database" * 100)
     stores = [f"sqlite:///{sound}", str(broken), "postgresql://me:secret@127.0.0.1/runs", str(tmp_path / "absent")]
-    found = list(checkup.check_stores([*stores, str(tmp_path)]))
+    found = list(checks.check_stores([*stores, str(tmp_path)]))
     assert [finding.level for finding in found] == ["ok", "error", "ok", "warning", "warning"]
     assert "secret" not in found[2].message
 
@@ -97,7 +97,7 @@ def test_a_trial_that_spins_ends_by_the_clock(tmp_path):
         "if 'RANK' in os.environ:\n"
         "    import torch; torch.Tensor.__int__ = spin\n"
     )
-    found = checkup.check_all_reduce(Placement.cpu(2), 2, {"PYTHONPATH": str(tmp_path)})
+    found = checks.check_all_reduce(Placement.cpu(2), 2, {"PYTHONPATH": str(tmp_path)})
     assert found.level == "error" and "did not end in 2 s" in found.message
 
 

@@ -47,7 +47,7 @@ def test_what_is_not_a_file_is_a_bad_call(name, tmp_path):
 
 
 def test_no_large_library_is_imported():
-    code = "import sys, monai_ddp_ext.diagnose.explain, monai_ddp_ext.cli.doctor; print(*sys.modules)"
+    code = "import sys, monai_ddp_ext.diagnose.logs.explain, monai_ddp_ext.cli.doctor; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "monai", "mlflow", "numpy", "pydantic"} & set(modules)
 

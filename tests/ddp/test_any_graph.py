@@ -8,7 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from monai_ddp_ext import AutoDDP
-from monai_ddp_ext.ddp.pinned import WrongMode
+from monai_ddp_ext.ddp.analysis.guard import WrongMode
 from tests.ddp.graphs import FEATURES, TINY_BUCKETS, train
 from tests.ddp.running import ranks, succeed
 

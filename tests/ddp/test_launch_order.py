@@ -44,7 +44,9 @@ def skip_a_head(model, rank, first_collective, blocking=False):
 
 @ranks(2)
 def test_stock_ddp_changes_the_order_when_a_skipped_head_lies_before_the_collective(rank):
-    stock = DistributedDataParallel(SideHeads(dist.new_group()), bucket_cap_mb=TINY_BUCKETS, find_unused_parameters=True)
+    stock = DistributedDataParallel(
+        SideHeads(dist.new_group()), bucket_cap_mb=TINY_BUCKETS, find_unused_parameters=True
+    )
     stock.register_comm_hook(None, allreduce_hook)  # so that its buckets are recorded
     with pytest.raises(AssertionError, match="different orders"):
         skip_a_head(stock, rank, 0)

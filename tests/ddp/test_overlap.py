@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from monai_ddp_ext import AutoDDP
-from monai_ddp_ext.ddp.buckets import MIB, partition
+from monai_ddp_ext.ddp.reducer.buckets import MIB, partition
 from tests.ddp.launch_order import Collective
 from tests.ddp.running import ranks
 

@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from monai_ddp_ext import AutoDDP
 from monai_ddp_ext.compat.installed import version
+from monai_ddp_ext.ddp.analysis.guard import WrongMode
 from monai_ddp_ext.ddp.drift import PERIOD, WeightsDiverged
-from monai_ddp_ext.ddp.pinned import WrongMode
 from monai_ddp_ext.diagnose.causes import classify
 from monai_ddp_ext.errors import UsageError
 from tests.ddp.graphs import gradients, train

@@ -9,9 +9,9 @@ import torch
 from monai_ddp_ext.auto3dseg.placement import place as place_algo
 from monai_ddp_ext.devices import choose, inventory
 from monai_ddp_ext.devices.gpus import GIB
+from monai_ddp_ext.doctor.checks import check_gpus
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.label import request
-from monai_ddp_ext.launch.checkup import check_gpus
 from monai_ddp_ext.options import Options
 
 

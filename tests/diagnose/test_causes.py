@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from monai_ddp_ext.diagnose.causes import CAUSES, classify, is_peer_error
-from monai_ddp_ext.diagnose.log_signs import NOT_CAUSES, SIGNS
+from monai_ddp_ext.diagnose.logs.patterns import NOT_CAUSES, SIGNS
 from tests.diagnose.written_logs import DIRECT, OOM, PEER, TIMEOUT, caught, traceback
 
 
@@ -68,8 +68,8 @@ def test_our_own_errors():
     import torch
 
     from monai_ddp_ext.ddp import placement
-    from monai_ddp_ext.ddp.observation import Fact
-    from monai_ddp_ext.ddp.policy import _FACTS
+    from monai_ddp_ext.ddp.analysis.policy import _FACTS
+    from monai_ddp_ext.ddp.analysis.usage import Fact
 
     misplaced = placement._wrong(torch.device("cpu"), "the workers talk over NCCL")
     assert classify("".join(tracebacks.format_exception(misplaced))).name == "wrong_device"

@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from monai_ddp_ext.diagnose.causes import CAUSES
-from monai_ddp_ext.diagnose.explain import explain
+from monai_ddp_ext.diagnose.logs.explain import explain
 from tests.diagnose import make_logs, written_logs
 from tests.diagnose.written_logs import OOM, caught, steps, torchrun, traceback
 

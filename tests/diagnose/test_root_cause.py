@@ -6,9 +6,9 @@ from dataclasses import asdict
 
 import pytest
 
-from monai_ddp_ext.diagnose.records import Ending, Link, Outcome, Raised, WorkerRecord
+from monai_ddp_ext.diagnose.job.records import Ending, Link, Outcome, Raised, WorkerRecord
+from monai_ddp_ext.diagnose.job.root_cause import root_cause
 from monai_ddp_ext.diagnose.report import Attempt, Report
-from monai_ddp_ext.diagnose.root_cause import root_cause
 
 ECHO = "RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4242"
 

@@ -1,7 +1,7 @@
 import pytest
 
-from monai_ddp_ext.diagnose.places import Frame
-from monai_ddp_ext.diagnose.stalls import Sighting, awaited, judge
+from monai_ddp_ext.diagnose.job.frames import Frame
+from monai_ddp_ext.diagnose.job.hangs import Sighting, awaited, judge
 
 C10D = Frame("/env/lib/python3.11/site-packages/torch/distributed/distributed_c10d.py", 9, "barrier")
 BACKWARD = Frame("/env/lib/python3.11/site-packages/torch/autograd/graph.py", 8, "_engine_run_backward")

@@ -7,8 +7,7 @@ from monai.handlers import ROCAUC, ConfusionMatrix, MeanDice, from_engine
 from monai.transforms import AsDiscreted
 from torch.nn.parallel import DistributedDataParallel
 
-from monai_ddp_ext import AutoDDP
-from monai_ddp_ext.handlers import group
+from monai_ddp_ext import AutoDDP, collectives
 from monai_ddp_ext.handlers.exact_validation import ExactValidation
 from tests.handlers.ranks import on_ranks
 
@@ -21,8 +20,8 @@ def validate(count, wrap=AutoDDP, ours=True):
     torch.manual_seed(0)
     network = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 1), torch.nn.BatchNorm2d(2))
     cases = [{"image": torch.randn(1, 6, 6), "label": torch.randint(2, (1, 6, 6))} for _ in range(count)]
-    wrapped = wrap(network) if group.size() > 1 else network
-    network[1].running_mean[0] += group.rank()  # As after a step: each rank has seen its own batch.
+    wrapped = wrap(network) if collectives.size() > 1 else network
+    network[1].running_mean[0] += collectives.rank()  # As after a step: each rank has seen its own batch.
     pair = from_engine(["pred", "label"])
 
     def classes(output):
@@ -33,7 +32,7 @@ def validate(count, wrap=AutoDDP, ours=True):
 
     evaluator = SupervisedEvaluator(
         "cpu",
-        DataLoader(Dataset(cases[group.rank() :: group.size()])),
+        DataLoader(Dataset(cases[collectives.rank() :: collectives.size()])),
         wrapped,
         postprocessing=AsDiscreted(("pred", "label"), argmax=(True, False), to_onehot=2),
         key_val_metric={"dice": MeanDice(output_transform=pair, include_background=False)},
@@ -44,7 +43,7 @@ def validate(count, wrap=AutoDDP, ours=True):
             "precision": Precision(classes, average=True),
         },
     )
-    if ours and group.size() > 1:
+    if ours and collectives.size() > 1:
         ExactValidation().attach(evaluator)
     for epoch in (1, 2):
         evaluator.run(epoch)

@@ -26,9 +26,9 @@ from monai.handlers import MLFlowHandler as StockHandler
 
 from monai_ddp_ext.compat.mlflow import refuses_file_stores
 from monai_ddp_ext.handlers import MLFlowHandler, ResilienceHandler, StoreRepairHandler
-from monai_ddp_ext.tracking import spool, writer
-from monai_ddp_ext.tracking.closing import close_runs, forget_runs
-from monai_ddp_ext.tracking.delivery import Delivery
+from monai_ddp_ext.tracking.writer import spool, writer
+from monai_ddp_ext.tracking.writer.closing import close_runs, forget_runs
+from monai_ddp_ext.tracking.writer.upload import Delivery
 
 LOSS = from_engine(["loss"], first=True)
 
@@ -259,7 +259,7 @@ def test_as_a_bundle_target_with_loggers_of_its_own_and_forked_loaders(uri):
 
 
 def test_the_ddp_decision_becomes_tags(uri):
-    from monai_ddp_ext.ddp.policy import Decision
+    from monai_ddp_ext.ddp.analysis.policy import Decision
 
     engine, _ = counting(uri, iteration_log=False)
     engine.network = SimpleNamespace(decision=Decision("default", "all used", ()))

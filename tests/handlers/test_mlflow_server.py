@@ -13,7 +13,7 @@ import pytest
 import requests
 from ignite.engine import Events
 
-from monai_ddp_ext.tracking import writer
+from monai_ddp_ext.tracking.writer import writer
 from tests.handlers.test_mlflow import counted, counting, own_folders, points, runs, statuses, warnings_of  # noqa: F401
 
 

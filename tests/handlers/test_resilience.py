@@ -12,9 +12,9 @@ from monai import data, transforms
 from monai.engines import SupervisedEvaluator, SupervisedTrainer
 from monai.handlers import CheckpointLoader, CheckpointSaver, EarlyStopHandler, LrScheduleHandler, ValidationHandler
 
-from monai_ddp_ext import AutoDDP
+from monai_ddp_ext import AutoDDP, collectives
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.handlers import ResilienceHandler, group
+from monai_ddp_ext.handlers import ResilienceHandler
 from tests.handlers.ranks import on_ranks
 
 pytestmark = pytest.mark.end_to_end
@@ -36,7 +36,7 @@ def build(folder, *, ours=True, dataset=data.Dataset, loader=data.DataLoader, sc
         {"name": f"c{n}", "image": torch.randn(1, 8), "label": torch.randn(1, 8)} for n in range(settings["cases"])
     ]
     noise = transforms.Compose([transforms.RandGaussianNoised("image", prob=0.7)])
-    shard = dataset(cases[group.rank() :: group.size()], noise)
+    shard = dataset(cases[collectives.rank() :: collectives.size()], noise)
     optimizer = torch.optim.Adam(network.parameters(), lr=settings["lr"])
     wrapped = AutoDDP(network) if dist.is_initialized() else network
 
@@ -48,7 +48,7 @@ def build(folder, *, ours=True, dataset=data.Dataset, loader=data.DataLoader, sc
         evaluator.state.metrics["score"] = (scores or range(99))[evaluator.state.epoch - 1]
 
     stopper = EarlyStopHandler(patience, lambda engine: engine.state.metrics["score"])
-    if group.rank() == 0:
+    if collectives.rank() == 0:
         stopper.attach(evaluator)
         CheckpointSaver(folder, {"net": network}, save_key_metric=True, key_metric_filename="best.pt").attach(evaluator)
     # First in the list, where a bundle's config might name it: it must still save last.
@@ -230,7 +230,7 @@ def test_a_plain_ignite_engine_saves_what_it_is_given(tmp_path):
 
 def killed_in(folder, epoch):
     trainer = build(folder, cases=12)
-    if group.rank() == 1:
+    if collectives.rank() == 1:
         trainer.add_event_handler(Events.EPOCH_STARTED(once=epoch), lambda: os.kill(os.getpid(), signal.SIGKILL))
     return finish(trainer)
 

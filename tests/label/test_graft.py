@@ -11,16 +11,16 @@ import torch
 from monailabel.config import settings
 from monailabel.tasks.train.basic_train import BasicTrainTask
 
+from monai_ddp_ext.checkpoint.files import Checkpoints
 from monai_ddp_ext.devices import Gpu, Inventory
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.handlers.checkpoints import Checkpoints
-from monai_ddp_ext.handlers.continuation import continue_or_clear
 from monai_ddp_ext.label import ResilientTrainTask, harden, host
 from monai_ddp_ext.label import request as reading
 from monai_ddp_ext.label.apps import find_app, working_folder
 from monai_ddp_ext.label.folder import holding, set_aside_if_torn
 from monai_ddp_ext.label.scaffold import is_wrapper, write_wrapper
 from monai_ddp_ext.options import Options
+from monai_ddp_ext.training.continuation import continue_or_clear
 from tests.label.hosting import OBEYING_PERMISSIONS
 from tests.label.tiny_app.main import Net, Train
 

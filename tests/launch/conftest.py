@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 import pytest
 
 from monai_ddp_ext.devices import Placement
-from monai_ddp_ext.diagnose.root_cause import root_cause
+from monai_ddp_ext.diagnose.job.root_cause import root_cause
 from monai_ddp_ext.launch import Job
-from monai_ddp_ext.launch.agent_link import AgentLink
+from monai_ddp_ext.launch.agent_process import AgentLink
 from monai_ddp_ext.launch.stopping import StopRequests
 from monai_ddp_ext.launch.supervisor import environment
 from tests.launch.faults import left_behind

@@ -2,8 +2,8 @@ import pytest
 
 from monai_ddp_ext.devices import Gpu, Inventory, choose
 from monai_ddp_ext.devices.gpus import GIB
-from monai_ddp_ext.diagnose.records import Ending, Outcome, WorkerRecord
-from monai_ddp_ext.diagnose.root_cause import Verdict
+from monai_ddp_ext.diagnose.job.records import Ending, Outcome, WorkerRecord
+from monai_ddp_ext.diagnose.job.root_cause import Verdict
 from monai_ddp_ext.launch import retry
 
 MACHINE = Inventory(tuple(Gpu(n, str(n), total=24 * GIB, free=free * GIB) for n, free in enumerate((24, 8))))

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from monai_ddp_ext.errors import DDPExtError, UsageError
-from monai_ddp_ext.tracking import database, migrate_store
+from monai_ddp_ext.tracking import migrate_store
+from monai_ddp_ext.tracking.migrate import database
 from tests.tracking.damages import DAMAGES
 from tests.tracking.stores import LATE, LIVER, OTHER, RUN, Store, age, change, points_of, put, snapshot
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monai_ddp_ext.tracking import points
-from monai_ddp_ext.tracking.point_rows import parse
-from monai_ddp_ext.tracking.points import MetricReader
+from monai_ddp_ext.tracking.filestore import points
+from monai_ddp_ext.tracking.filestore.points import MetricReader
+from monai_ddp_ext.tracking.migrate.point_rows import parse
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 line = st.builds(

@@ -11,7 +11,8 @@ import pytest
 
 from monai_ddp_ext.compat.mlflow import refuses_file_stores
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.tracking import check_store, database, prepare
+from monai_ddp_ext.tracking import check_store, prepare
+from monai_ddp_ext.tracking.migrate import database
 from monai_ddp_ext.tracking.prepare import prepare_store
 from tests.tracking.stores import LATE, Store, points_of, put, snapshot
 

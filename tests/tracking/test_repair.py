@@ -9,7 +9,7 @@ import pytest
 
 from monai_ddp_ext.errors import DDPExtError, UsageError
 from monai_ddp_ext.tracking import check_store, migrate_store, repair_store, restore_store
-from monai_ddp_ext.tracking.findings import DAMAGE, NOTES
+from monai_ddp_ext.tracking.filestore.findings import DAMAGE, NOTES
 from tests.tracking.damages import DAMAGES
 from tests.tracking.stock import StockError
 from tests.tracking.stores import LATE, LIVER, RUN, T0, age, append, change, points_of, put, snapshot, swap

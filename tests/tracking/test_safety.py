@@ -16,7 +16,8 @@ from pathlib import Path
 import pytest
 
 from monai_ddp_ext.errors import DDPExtError, UsageError
-from monai_ddp_ext.tracking import check_store, liveness, repair_store, restore_store
+from monai_ddp_ext.tracking import check_store, repair_store, restore_store
+from monai_ddp_ext.tracking.filestore import liveness
 from tests.tracking.damages import everything_at_once
 from tests.tracking.stores import LATE, OTHER, RUN, Store, age, append, change, put, snapshot
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from monai_ddp_ext.tracking.spool import Batch, Header, Point, Spool, find_spools
+from monai_ddp_ext.tracking.writer.spool import Batch, Header, Point, Spool, find_spools
 
 HEADER = Header("sqlite:///x.db", "experiment", "run", "token", 1)
 
@@ -54,7 +54,7 @@ def test_a_newer_format_is_named_and_kept(tmp_path, caplog):
 
 def test_closing_a_job_with_no_runs_imports_no_mlflow(tmp_path):
     code = (
-        "import sys; from monai_ddp_ext.tracking.closing import close_runs; close_runs(sys.argv[1], 'FAILED'); "
+        "import sys; from monai_ddp_ext.tracking.writer.closing import close_runs; close_runs(sys.argv[1], 'FAILED'); "
         "sys.exit('mlflow' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code, tmp_path]).returncode == 0

@@ -16,7 +16,7 @@ from tests.bundle.tissue import copy_bundle
 # Run on both stacks. A worker imports our launcher before MONAI, which looks up bare names in every `monai*` module.
 SEAMS = """
 import inspect, sys, types
-import monai_ddp_ext.launch.worker, monai_ddp_ext.launch.witness, monai_ddp_ext.devices.deferred
+import monai_ddp_ext.launch.worker.main, monai_ddp_ext.launch.worker.stack_reporter, monai_ddp_ext.devices.deferred
 import monai.bundle
 from monai.bundle import ComponentLocator, ConfigParser
 from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS

@@ -19,7 +19,7 @@ from monailabel.utils.async_tasks import utils as background
 
 from monai_ddp_ext.compat.ignite import metric_totals
 from monai_ddp_ext.demo.cases import cut_cases
-from monai_ddp_ext.handlers.wiring import add_first, attached
+from monai_ddp_ext.events import add_first, attached
 from monai_ddp_ext.label import ResilientTrainTask
 from tests.conftest import needs_radiology
 from tests.label.tiny_app.main import MODELS, Net, TinyApp, Train

@@ -18,7 +18,7 @@ from monai_ddp_ext.cli.run import command
 from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.compat.installed import version
 from monai_ddp_ext.devices.binding import spawn_index
-from monai_ddp_ext.launch import witness
+from monai_ddp_ext.launch.worker import stack_reporter
 from tests.ddp.running import ranks
 
 
@@ -49,9 +49,9 @@ def test_stock_elastic_takes_a_peers_echo_for_the_root_cause():
 @ranks(1)
 def test_a_process_group_counts_its_collective_calls(rank):
     """The groups are found in `_world`, and counted by `_get_sequence_number_for_group`."""
-    (before,) = witness.collectives().values()
+    (before,) = stack_reporter.collectives().values()
     dist.all_reduce(torch.ones(1))
-    assert list(witness.collectives().values()) == [before + 1]
+    assert list(stack_reporter.collectives().values()) == [before + 1]
 
 
 @pytest.mark.skipif(version("torch") < (2, 5) or not dist.is_nccl_available(), reason="this torch has no such report")

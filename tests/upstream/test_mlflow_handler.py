@@ -13,8 +13,8 @@ from mlflow import environment_variables
 from mlflow.exceptions import MlflowException
 from monai.handlers import MLFlowHandler
 
-from monai_ddp_ext.handlers.mlflow_values import metric_key
-from monai_ddp_ext.tracking.delivery_client import RANDOM_USERS, connect, delivering
+from monai_ddp_ext.handlers.mlflow.values import metric_key
+from monai_ddp_ext.tracking.writer.client import RANDOM_USERS, connect, delivering
 
 
 def test_monais_handler_logs_through_the_methods_that_we_override(tmp_path):

@@ -16,7 +16,8 @@ def assumptions(folder):
 
     from monai_ddp_ext.compat.installed import version
     from monai_ddp_ext.compat.mlflow import allows_colons_in_keys, refuses_file_stores
-    from monai_ddp_ext.tracking import layout, schema, walk
+    from monai_ddp_ext.tracking.filestore import layout, walk
+    from monai_ddp_ext.tracking.migrate import schema
 
     assert mlflow.__version__.startswith("{}.{}.".format(*version("mlflow")))
     try:

@@ -99,7 +99,7 @@ def test_without_the_hook_on_collectives_gradients_are_sent_as_backward_ends(ran
 def test_a_saver_that_has_changed_stops_the_training_before_its_first_step(tmp_path):
     from monai.handlers import CheckpointSaver
 
-    from monai_ddp_ext.handlers.wiring import attached
+    from monai_ddp_ext.events import attached
 
     trainer = build(tmp_path)
     for saver in attached([trainer, trainer.evaluator], CheckpointSaver):

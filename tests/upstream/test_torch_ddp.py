@@ -13,8 +13,8 @@ from torch.nn.parallel.distributed import _find_tensors
 from torch.utils.checkpoint import checkpoint
 
 from monai_ddp_ext import AutoDDP
-from monai_ddp_ext.ddp.interception import before_every_collective
-from monai_ddp_ext.ddp.policy import MODES, objections
+from monai_ddp_ext.ddp.analysis.policy import MODES, objections
+from monai_ddp_ext.ddp.reducer.interception import before_every_collective
 from tests.ddp.graphs import Attributes, Fields, train
 from tests.ddp.running import ranks
 from tests.handlers.ranks import on_ranks

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from monai_ddp_ext.tracking import changes, check_store, repair_store, restore_store
-from monai_ddp_ext.tracking.layout import local_path
+from monai_ddp_ext.tracking import check_store, repair_store, restore_store
+from monai_ddp_ext.tracking.filestore.layout import local_path
+from monai_ddp_ext.tracking.repair import changes
 from tests.tracking.damages import DAMAGES, NEXT, NEXT_LINE
 from tests.tracking.stores import LATE, Store, age, snapshot
 

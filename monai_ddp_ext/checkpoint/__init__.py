@@ -1,0 +1,1 @@
+"""What a training resumes from: the files, their state, the best model and the random generators."""

@@ -1,0 +1,89 @@
+"""Making the app's own checkpoint savers atomic, and their best score last through a restart."""
+
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ignite.engine import Engine
+from ignite.handlers import Checkpoint, DiskSaver
+from ignite.handlers.checkpoint import BaseSaveHandler
+from monai.handlers import CheckpointSaver
+
+from monai_ddp_ext import collectives
+from monai_ddp_ext.atomic import replacing
+from monai_ddp_ext.checkpoint.files import Checkpoints, save_whole
+from monai_ddp_ext.compat import ignite as ignite_compat
+from monai_ddp_ext.compat import monai as monai_compat
+from monai_ddp_ext.events import attached
+from monai_ddp_ext.launch import beat
+
+
+def guard_savers(engines: Iterable[Engine], checkpoints: Checkpoints) -> list["SafeSaver"]:
+    """Put a `SafeSaver` under each MONAI or Ignite saver of these engines that writes to disk from rank 0."""
+    engines = list(engines)
+    savers = attached(engines, Checkpoint)
+    for saver in attached(engines, CheckpointSaver):
+        monai_compat.SAVER.require(saver)
+        savers += filter(None, (saver._key_metric_checkpoint, saver._interval_checkpoint, saver._final_checkpoint))
+    for number, saver in enumerate(savers):
+        stock = saver.save_handler
+        if isinstance(stock, DiskSaver) and not stock.kwargs and getattr(stock, "save_on_rank", 0) == 0:
+            saver.save_handler = SafeSaver(saver, checkpoints, f"saver_{number}")
+    return [saver.save_handler for saver in savers if isinstance(saver.save_handler, SafeSaver)]
+
+
+class SafeSaver(BaseSaveHandler):
+    """Writes for an Ignite `Checkpoint`, which on its own deletes the best model before it writes the next.
+
+    Before a file takes its place, its mark and the saver's scores go into a note. A restart looks up the file that it
+    finds there, so it knows the true best score at whichever moment the worker died.
+    """
+
+    def __init__(self, saver: Checkpoint, checkpoints: Checkpoints, name: str) -> None:
+        ignite_compat.SAFE_SAVING.require(saver)
+        self.saver, self.checkpoints, self.name = saver, checkpoints, name
+        self.folder = Path(saver.save_handler.dirname)
+        self.dirname = self.folder  # Read by Ignite's `last_checkpoint`.
+        self.fixed_name: str | None = getattr(saver.save_handler, "filename", None)
+        self.superseded: list[Path] = []
+
+    def __call__(self, checkpoint: Mapping[str, Any], filename: str, metadata: Mapping[str, Any] | None = None) -> None:
+        if collectives.rank() != 0:
+            return
+        beat("save")
+        path = self._path(filename)
+        with replacing(path) as partial:
+            save_whole(checkpoint, partial)
+            scores = [(float(score), name) for score, name in self.saver._saved]
+            write = {"file": path.name, "mark": _mark(partial), "scores": scores}
+            self.checkpoints.write_note(self.name, {"writes": [write, *filter(None, [self._last_write()])]})
+        for old in self.superseded:
+            if old != path:
+                old.unlink(missing_ok=True)
+        self.superseded.clear()
+
+    def remove(self, filename: str) -> None:
+        self.superseded.append(self._path(filename))
+
+    def recall(self) -> None:
+        """Give the saver the scores of the files that it wrote before a restart."""
+        if write := self._last_write():
+            self.saver._saved = [Checkpoint.Item(score, name) for score, name in write["scores"]]
+
+    def _last_write(self) -> dict[str, Any] | None:
+        writes = self.checkpoints.note(self.name).get("writes", [])
+        return next((write for write in writes if _mark(self.folder / write["file"]) == write["mark"]), None)
+
+    def _path(self, filename: str) -> Path:
+        return self.folder / (self.fixed_name or filename)
+
+
+def _mark(path: Path) -> int | None:
+    """Tells files from `torch.save` apart without reading their tensors: it sums the checksums that they list."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return zlib.crc32(str([entry.CRC for entry in archive.infolist()]).encode())
+    except (OSError, zipfile.BadZipFile):
+        return None

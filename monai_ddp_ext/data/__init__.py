@@ -1,0 +1,1 @@
+"""A dataset's cases, and dividing them among workers."""

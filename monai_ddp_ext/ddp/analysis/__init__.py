@@ -1,0 +1,1 @@
+"""Which parameters a step uses, the torch mode that this needs, and the guard of a pinned mode."""

@@ -1,0 +1,1 @@
+"""Buckets of gradients, and the order in which all ranks send them."""

@@ -1,0 +1,1 @@
+"""The root cause of a supervised job's failure, from its workers' records."""

@@ -1,0 +1,164 @@
+"""Tell a hang from a long wait, and name the rank that the others wait for.
+
+A job is hung when no rank has made progress for the whole limit, and no rank has worked either. The work of a rank
+that waits for another does not count: waiting on NCCL keeps a core busy. So when a GPU or a link hangs, all ranks
+seem to work, and only their unfinished collectives show it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from monai_ddp_ext.diagnose.job.frames import Frame, is_awaiting_helper, is_in_backward, is_in_collective, place
+
+# Seconds, where the user set no timeout.
+_STOPPED_LIMIT, _LEAST_LIMIT, _SUSPICION = 15.0, 60.0, 300.0
+_STEPS_IN_LIMIT = 10
+_NCCLS_LIMIT = 570.0  # torch ends a collective after 600, and we look only every few seconds
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """One running worker at one moment. Times are in seconds."""
+
+    rank: int
+    without_progress: float = 0.0
+    """Since its last beat or collective call."""
+    without_work: float = 0.0
+    """Since it, or a process under it, last computed or did I/O."""
+    without_moving: float = 0.0
+    """Since it came to the line where it stands."""
+    stopped: float | None = None
+    stopped_child: int | None = None
+    step: float | None = None
+    """The usual time between its beats. None while no beats are expected."""
+    collectives: dict[str, int] = field(default_factory=dict)
+    """How many collective calls it has started, by process group."""
+    in_collective: bool = False
+    in_backward: bool = False
+    is_mute: bool = False
+    """It does not answer: compiled code holds the interpreter lock."""
+    place: str | None = None
+    unfinished: bool | None = None
+    """A collective that it started has not completed, or never can. None if that is not known."""
+    on_nccl: bool = False
+    awaits_helper: bool = False
+
+    @classmethod
+    def at(cls, frames: Sequence[Frame], **facts: Any) -> "Sighting":
+        where = {"in_collective": is_in_collective(frames), "in_backward": is_in_backward(frames)}
+        return cls(**{**where, "awaits_helper": is_awaiting_helper(frames), "place": place(frames), **facts})
+
+    @property
+    def may_be_waiting(self) -> bool:
+        return self.in_collective or self.in_backward or bool(self.unfinished)
+
+    def is_ahead_of(self, other: "Sighting") -> bool:
+        return any(count > other.collectives.get(group, count) for group, count in self.collectives.items())
+
+
+@dataclass(frozen=True)
+class Stall:
+    rank: int | None
+    evidence: str
+    is_certain: bool = True
+    """False for a suspicion, which is only a warning."""
+
+
+def period(timeout: float | str) -> float:
+    """How often to look at the workers."""
+    return 2.0 if isinstance(timeout, str) else min(2.0, max(0.1, timeout / 6))
+
+
+def judge(sightings: Sequence[Sighting], timeout: float | str) -> Stall | None:
+    if not sightings or timeout == "off":
+        return None
+    for sighting in sightings:
+        if sighting.stopped is not None and sighting.stopped >= (
+            _STOPPED_LIMIT if timeout == "auto" else float(timeout)
+        ):
+            return Stall(sighting.rank, f"Worker {sighting.rank} {_state(sighting)}.")
+
+    limit, active = _limit(sightings, timeout), _not_waiting(sightings)
+    quiet = min(sighting.without_progress for sighting in sightings)
+    if stall := _on_the_gpus(sightings, quiet, limit):
+        return stall
+    arrivals = [sighting.without_moving for sighting in sightings if sighting.in_collective]
+    idle = min([*(sighting.without_work for sighting in active), *arrivals], default=quiet)
+    if limit is not None and min(quiet, idle) >= limit:
+        stall = awaited(sightings)
+        return Stall(stall.rank, f"No progress for {quiet:.0f} s. {stall.evidence}")
+    if limit is None and min(quiet, idle) >= _SUSPICION:
+        stall = awaited(sightings)
+        advice = "If this is a hang, stop the job; a hang timeout would end it by itself."
+        return Stall(stall.rank, f"No progress or work for {quiet:.0f} s. {stall.evidence} {advice}", is_certain=False)
+    if quiet >= max(limit or 0, _SUSPICION if timeout == "auto" else _LEAST_LIMIT) and 0 < len(active) < len(sightings):
+        busy = min(active, key=lambda sighting: sighting.without_work)
+        if busy.without_work < 2 * period(timeout):
+            where = f" at {busy.place}" if busy.place else ""
+            text = f"The others have waited {quiet:.0f} s for worker {busy.rank}, which is still working{where}."
+            return Stall(busy.rank, text, is_certain=False)
+    return None
+
+
+def _on_the_gpus(sightings: Sequence[Sighting], quiet: float, limit: float | None) -> Stall | None:
+    """Every rank stands at one line, however busy, and none of them is doing what the others wait for."""
+    still = min(quiet, *(each.without_moving for each in sightings))
+    if any(each.awaits_helper or each.is_mute for each in sightings):
+        return None
+    if all(each.unfinished for each in sightings) and still >= (limit or _NCCLS_LIMIT):
+        fact = "Every worker has started a collective that does not complete"
+    elif all(each.on_nccl and each.unfinished is None for each in sightings) and still >= max(limit or 0, _NCCLS_LIMIT):
+        if len(_not_waiting(sightings)) not in (0, len(sightings)):
+            return None
+        fact = "No worker has left its line"
+    else:
+        return None
+    stall = awaited(sightings)
+    advice = "A GPU or a link between two may have hung: run `monai-ddp doctor`."
+    return Stall(stall.rank, f"No progress for {quiet:.0f} s. {fact}. {stall.evidence} {advice}")
+
+
+def awaited(sightings: Sequence[Sighting]) -> Stall:
+    """Who holds up workers that are known not to be getting anywhere."""
+    candidates = list(sightings)
+    clues: list[Callable[[Sighting], object]] = [
+        lambda each: each.stopped is not None or each.stopped_child,
+        lambda each: not each.may_be_waiting,
+        lambda each: not any(map(each.is_ahead_of, candidates)),
+        lambda each: each.is_mute,
+        lambda each: 2 * sum(other.place == each.place for other in candidates) < len(candidates),
+    ]
+    for clue in clues:
+        candidates = list(filter(clue, candidates)) or candidates
+
+    waiting = [each for each in sightings if each not in candidates]
+    if len(candidates) > 1 and not waiting and len({each.place for each in candidates}) == 1:
+        return Stall(None, f"Every worker {_state(candidates[0])}.")
+    text = "\n".join(f"Worker {each.rank} {_state(each)}." for each in candidates[:3])
+    if not waiting:
+        return Stall(candidates[0].rank if len(candidates) == 1 else None, text)
+    who = f"Worker {waiting[0].rank} waits" if len(waiting) == 1 else f"{len(waiting)} workers wait"
+    return Stall(candidates[0].rank, f"{text}\n{who} for {'it' if len(candidates) == 1 else 'them'}.")
+
+
+def _limit(sightings: Sequence[Sighting], timeout: float | str) -> float | None:
+    if timeout != "auto":
+        return float(timeout)
+    if any(sighting.stopped_child for sighting in sightings):
+        return _STOPPED_LIMIT
+    steps = [sighting.step for sighting in sightings if sighting.step is not None]
+    return max(_LEAST_LIMIT, _STEPS_IN_LIMIT * max(steps)) if steps else None
+
+
+def _not_waiting(sightings: Sequence[Sighting]) -> list[Sighting]:
+    """A rank waits inside a collective call, or after one that another has not reached: on a GPU the call returns."""
+    outside = [sighting for sighting in sightings if not sighting.in_collective]
+    return [sighting for sighting in outside if not any(map(sighting.is_ahead_of, outside))]
+
+
+def _state(sighting: Sighting) -> str:
+    if sighting.stopped is not None:
+        return "is stopped (SIGSTOP), and nothing continued it"
+    where = f"stands at {sighting.place}" if sighting.place else "does not say where it stands"
+    return f"{where}, and its child process {sighting.stopped_child} is stopped" if sighting.stopped_child else where

@@ -1,0 +1,1 @@
+"""`monai-ddp explain`: the root cause in any training log."""

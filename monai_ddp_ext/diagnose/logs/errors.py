@@ -1,0 +1,310 @@
+"""Finds the errors in a log's lines: tracebacks whole, cut off or interleaved, and what Ignite and C++ code print."""
+
+import re
+from collections import deque
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+
+from monai_ddp_ext.diagnose.logs.lines import Line, Place
+from monai_ddp_ext.diagnose.logs.patterns import (
+    ECHO,
+    INTERRUPTED,
+    LAUNCHER,
+    NOT_CAUSES,
+    WRAPPER,
+    Sign,
+    sign_of,
+    words_before,
+)
+
+MAX_MESSAGE = 2000
+MAX_ERRORS = 400
+MAX_STRAYS = 60
+
+
+class Weight(IntEnum):
+    """How sure it is that an error ended its process."""
+
+    HANDLED = 0  # in a warning, or ignored by Python
+    MENTIONED = 1  # an error's words, with no type and no traceback
+    LOGGED = 2  # caught and logged, or cut off above
+    UNCAUGHT = 3  # it reached the top of a script, thread or engine
+    FATAL = 4  # torch reported it for a dying worker
+
+
+@dataclass(eq=False)
+class Error:
+    message: str
+    place: Place
+    rank: int | None
+    weight: Weight
+    sign: Sign | None
+    progress: float
+    """How much progress the log had shown before it."""
+    untyped: bool = False
+    """Ignite prints the message alone, before the traceback."""
+
+    @property
+    def cause(self) -> str:
+        return self.sign.cause if self.sign else "exception"
+
+    @property
+    def specific(self) -> bool:
+        return self.cause not in (*NOT_CAUSES, "exception")
+
+
+@dataclass
+class _Stream:
+    """Where one worker's output stands."""
+
+    traceback: Weight | None = None  # set while inside one
+    frames: deque[str] = field(default_factory=lambda: deque(maxlen=60))
+    strays: int = 0  # lines since the last frame
+    quoting: bool = False  # the next line may be a frame's source
+    announced: Weight | None = None  # what the line before says about a traceback that follows
+    link: str | None = None  # how the next error is chained to the last
+    last: Error | None = None
+    more: int = 0  # how many more lines may continue the last error's message
+
+
+_HEADER = re.compile(r"(?:([\w.]+) +)?(?:Original |Exception Group )?Traceback \(most recent call last\):?")
+_FRAME = re.compile(r'File "?[^"]{1,400}?"?, line \d+(?:, in [\w<>.]+)?|(?:File )?\S{1,400}\.py(?::\d+,?)? in [\w<>.]+')
+_OUTERMOST = re.compile(r"in (<module>|_run_module_as_main|_bootstrap(_inner)?|_wrap)$")
+_LINK = re.compile(r"The above exception was the (direct) cause|(During) handling of the above exception")
+_IGNORED = re.compile(r"Exception ignored (in|on|while)|Logging error ---|Error in atexit\.")
+_SPAWNED = re.compile(r"Process (\d+) terminated with the following error")
+_NOTICE = re.compile(r"run is terminating due to exception: ?(.*)")
+_CPP = re.compile(r"what\(\): +(.*)")
+_TYPE_END = re.compile(r"(?:Error|Exception|Interrupt|SystemExit)(?=:\s|:$|$|\. |\[rank)")
+_TYPE = re.compile(r"(?:[A-Za-z_]\w*\.)*(?:_?[A-Z]\w*)?$")
+_OTHER_TYPE = re.compile(
+    r"(?:(?:\w+\.)+(?:[A-Z]\w+|timeout|\w*error)|[A-Z][a-z]+[A-Z]\w+): |(?:StopIteration|_?queue\.Empty)$"
+)
+_ONLY_TYPES = re.compile(r"[\w.]*(?:Error|Exception)(?:[: ]+[\w.]*Error)*[: ]*(?:\w+\(.*)?")
+_CODE = re.compile(r"""(?:\b(?:except|raise|import|class)\b[\w\s.,(]*|(?<!\S)# .*|["'=(]\s*|\u2502.*)$""")
+_LISTING = re.compile(r"(?:^|\s)\d+ {3,}$|-> *\d+ +$")
+_WARNING = re.compile(r"Warning: |\bWARN(ING)?\b|\bwarnings?\b[.:]|^warning\b", re.IGNORECASE)
+_ADVICE = re.compile(r"\b(if|avoids?|prevents?|in case|tip|hint|note|handles?|catch(es)?|raises)\b", re.IGNORECASE)
+_TROUBLE = re.compile(r"error|except|fail|malformed|ignor|retry|skip|not\b|unable", re.IGNORECASE)
+_HEDGE = re.compile(
+    r"""\b(if|when|avoids?|prevents?|may|might|could|can|case|tip|hint|note|no|not|without|fix\w*|except|raise|assert|see|check\w*|for)\b"""
+    r"""|["'{#]|\w=|_\w+: $|--\w|\w\(""",
+    re.IGNORECASE,
+)
+RECOVERY = re.compile(
+    r"\b(retry(ing)?|trying again|skipping|skipped|falling back|fall(s)? back|ignoring|continuing|recovered)\b",
+    re.IGNORECASE,
+)
+# Matching every sign against a line is slow, so a line without a type must first have one of these.
+_SUSPECT = re.compile(
+    r"error|memory|oom|expected|tensors|twice|graph|nccl|cuda|time|space|quota|lock|malformed|in use|peer|bootstrapping"
+    r"|receive grad|assertion|xid|bus|is nan|filesystem|gpu|terminate|not used|batch data|start a new"
+)
+
+
+class ErrorReader:
+    """Feed it lines; `errors` holds what it found, with each chain of exceptions reduced to the one that matters."""
+
+    def __init__(self) -> None:
+        self.errors: list[Error] = []
+        self.progress = 0.0
+        self.rank: int | None = None
+        """The worker that a launcher is quoting."""
+        self._streams: dict[int | None, _Stream] = {}
+
+    def cut_off(self) -> str | None:
+        """The last frame of a traceback that never reached its error."""
+        unfinished = (stream for stream in self._streams.values() if stream.traceback and stream.frames)
+        return next((stream.frames[-1] for stream in unfinished), None)
+
+    def read(self, line: Line) -> bool:
+        """Whether the line is part of an error, and so says nothing else."""
+        if line.rank not in self._streams:
+            if len(self._streams) > 10_000:
+                self._streams.clear()
+            self._streams[line.rank] = _Stream()
+        stream = self._streams[line.rank]
+        return self._structure(line, stream) or self._error(line, stream) or self._other(line, stream)
+
+    def _structure(self, line: Line, stream: _Stream) -> bool:
+        body = line.body
+        if "Traceback" in body and _HEADER.match(body):
+            # Since torch 2.2, only the hook for uncaught errors puts `[rankN]:` right before a traceback.
+            hooked = re.search(r"\[rank\d+\]: $", line.prefix)
+            announced = Weight.LOGGED if stream.announced is None else stream.announced
+            stream.traceback, stream.announced, stream.more = Weight.FATAL if hooked else announced, None, 0
+            stream.frames.clear()
+            stream.strays = 0
+            return not (rest := body.partition("last)")[2].strip(": ")) or self._rest(line, stream, rest)
+        if frame := _FRAME.match(body):
+            if stream.traceback is None:
+                stream.frames.clear()
+                stream.traceback = Weight.LOGGED
+            if _OUTERMOST.search(frame[0]) and not stream.frames:
+                stream.traceback = max(stream.traceback, Weight.UNCAUGHT)
+            stream.frames.append(frame[0])
+            stream.quoting, stream.more, stream.strays = True, 0, 0
+            return not (rest := body[frame.end() :].strip()) or self._rest(line, stream, rest)
+        if link := _LINK.search(body):
+            self._error(replace(line, body=body[: link.start()].rstrip()), stream)
+            stream.link, stream.more = link[1] or link[2], 0
+        elif spawned := _SPAWNED.search(body):
+            self.rank, stream.announced, stream.more = int(spawned[1]), Weight.FATAL, 0
+        elif _IGNORED.search(body):
+            stream.announced = Weight.HANDLED
+        else:
+            return False
+        return True
+
+    def _rest(self, line: Line, stream: _Stream, rest: str) -> bool:
+        self.read(Line(line.place, rest, "", line.rank))
+        return True
+
+    def _error(self, line: Line, stream: _Stream) -> bool:
+        body = line.body
+        if notice := _NOTICE.search(body):
+            self._add(line, stream, notice[1], Weight.UNCAUGHT, untyped=True)
+            return True
+        if thrown := _CPP.search(body):
+            self._add(line, stream, thrown[1], Weight.FATAL)
+            return True
+        start = _start_of_error(line, inside=stream.traceback is not None)
+        if start is None:
+            return False
+        message, before = body[start:], body[:start]
+        if stream.traceback is not None:
+            weight, frames = stream.traceback, "\n".join(stream.frames)
+            stream.traceback, stream.quoting = None, False
+            stream.frames.clear()
+            self._add(line, stream, message, weight, frames)
+        elif line.level == "E" and message.startswith("Exception: "):  # MONAI's StatsHandler
+            self._add(line, stream, message.removeprefix("Exception: "), Weight.LOGGED, untyped=True)
+        elif line.level == "W" or _WARNING.search(before) or RECOVERY.search(before):
+            self._add(line, stream, message, Weight.HANDLED)
+        elif re.search(r"[a-z]{2} ", before) and line.level != "E":
+            if line.level or _ADVICE.search(before):
+                return False
+            self._add(line, stream, message, Weight.MENTIONED)
+        else:
+            self._add(line, stream, message, Weight.LOGGED)
+        return True
+
+    def _other(self, line: Line, stream: _Stream) -> bool:
+        body, level = line.body, line.level
+        quoting, stream.quoting = stream.quoting, False
+        if quoting and (line.prefix.endswith("  ") or not level):
+            stream.frames.append(body[:300])
+            return line.prefix.endswith("  ") or "(" in body
+        if stream.traceback is not None and (_LISTING.search(line.prefix) or body[0] in "^~\u2502"):
+            return True
+        stream.strays += 1
+        if stream.strays > MAX_STRAYS:  # The traceback lost its end.
+            stream.traceback = None
+        if stream.more and stream.last and (not level or line.prefix.rstrip().endswith(" -")):
+            stream.more -= 1
+            if self._continue(stream.last, body):
+                return True
+        if level:
+            stream.announced = Weight.HANDLED if level == "W" and _TROUBLE.search(body) else None
+        elif stream.announced is Weight.HANDLED:
+            stream.announced = None
+        return self._bare(line, stream)
+
+    def _continue(self, error: Error, body: str) -> bool:
+        """A message goes on if it is empty so far, is NCCL's (the reason comes last) or was wrapped by a terminal."""
+        so_far = error.message
+        empty = _ONLY_TYPES.fullmatch(so_far[:200])
+        wrapped = len(so_far) > 50 and not error.specific and so_far[-1] not in ".!"
+        if len(so_far) > MAX_MESSAGE or _WARNING.search(body):
+            return False
+        if not (empty or wrapped or "nccl" in so_far.lower() or error.cause == "unused_parameters"):
+            return False
+        for joined in (f"{so_far} {body[:MAX_MESSAGE]}", so_far + body[:MAX_MESSAGE]):
+            sign = sign_of(joined)
+            if sign and sign != error.sign and sign.where is None and sign.cause not in (WRAPPER, LAUNCHER):
+                if wrapped and "nccl" not in so_far.lower() and sign_of(body[:MAX_MESSAGE]):
+                    return False
+                error.message, error.sign = joined, sign
+                return True
+        if (so_far.endswith(":") and error.cause != LAUNCHER) or body.startswith(("nccl", "Last error")):
+            error.message = f"{so_far} {body[:MAX_MESSAGE]}"
+        return False
+
+    def _bare(self, line: Line, stream: _Stream) -> bool:
+        """An error's words without its type: from C++, NCCL, the kernel or a scheduler, or torn from a traceback."""
+        body, level = line.body[-MAX_MESSAGE:], line.level
+        routine = level in ("D", "W") or (level == "I" and stream.traceback is None and "NCCL WARN" not in body)
+        if routine or not _SUSPECT.search(body.lower()) or "NCCL INFO" in body:
+            return False
+        sign = sign_of(body)
+        if sign is None or sign.cause in (WRAPPER, LAUNCHER, INTERRUPTED, "exception") or RECOVERY.search(body):
+            return False
+        before = words_before(sign, body)
+        native = re.search(r"NCCL WARN|\[E\d* |^\[?[\d.: -]*(slurmstepd|srun)|kernel:|\.cu:\d+", body)
+        if native:
+            if "NCCL WARN" in body and sign.cause in ("interconnect", "port_in_use"):
+                return False  # NCCL tries other routes, and raises an error if none works.
+        elif level != "E" and (_WARNING.search(before) or _HEDGE.search(before)):
+            return False
+        # With c10d's rendezvous, every agent but one fails to take the port, says so, and carries on.
+        firm = (native or level == "E" or stream.traceback) and "socket.cpp" not in line.prefix
+        self._add(line, stream, body, Weight.LOGGED if firm else Weight.MENTIONED)
+        return True
+
+    def _add(
+        self, line: Line, stream: _Stream, message: str, weight: Weight, frames: str = "", untyped: bool = False
+    ) -> None:
+        message = message[:MAX_MESSAGE].strip()
+        rank = self.rank if line.rank is None else line.rank
+        if rank is None and (own := re.search(r"\[(?:PG [^\]]*)?Rank (\d+)\]", message)):
+            rank = int(own[1])
+        error = Error(message, line.place, rank, weight, sign_of(message, frames), self.progress, untyped)
+        if not untyped:
+            self._absorb_notices(error)
+        inner, link, stream.link = stream.last, stream.link, None
+        if link and inner and not untyped:
+            error = _merge(inner, error, link)
+        else:
+            self.errors.append(error)
+        if len(self.errors) > MAX_ERRORS:
+            del self.errors[MAX_ERRORS // 4]
+        # The traceback that a wrapper quotes is as deadly as the wrapper.
+        quotes = re.search(r"Caught \w+ in |ProcessRaised", message)
+        stream.last, stream.more, stream.announced = error, 8, error.weight if quotes else None
+
+    def _absorb_notices(self, error: Error) -> None:
+        for notice in [earlier for earlier in self.errors[-40:] if earlier.untyped]:
+            if notice.message.rstrip(". ")[:80] in error.message:
+                error.weight = max(error.weight, notice.weight)
+                error.rank = notice.rank if error.rank is None else error.rank
+                self.errors.remove(notice)
+
+
+def _start_of_error(line: Line, inside: bool) -> int | None:
+    """Where `SomeError: message` starts in the line. Source code and docstrings that name an error do not count."""
+    body = line.body
+    if body.startswith("nccl") or (inside and _LISTING.search(line.prefix)):
+        return None  # NCCL's codes, such as ncclSystemError, continue a message.
+    if inside and _OTHER_TYPE.match(body) and "Warning: " not in body:
+        return 0
+    for count, end in enumerate(_TYPE_END.finditer(body)):
+        window = max(0, end.start() - 100)
+        start = _TYPE.search(body, window, end.start()).start()  # type: ignore[union-attr]
+        name, before = body[start : end.end()], body[max(0, start - 200) : start]
+        if count > 20:
+            break
+        if _CODE.search(before) or name == "Interrupt" or (name == "Error" and not inside):
+            continue
+        if body.startswith(":", end.end()) or not before or (inside and not before.endswith(" ")):
+            return start
+    return None
+
+
+def _merge(inner: Error, outer: Error, link: str) -> Error:
+    """Of two chained errors the inner one is the cause, unless it was an ordinary one that the code expected."""
+    expected = link == "During" and inner.cause == "exception" and outer.cause not in NOT_CAUSES
+    vague = inner.cause in (WRAPPER, LAUNCHER) and outer.cause != LAUNCHER
+    if expected or vague or (outer.specific and not inner.specific and (inner.cause != ECHO or link == "direct")):
+        inner.message, inner.sign, inner.place = outer.message, outer.sign, outer.place
+    inner.weight, inner.progress = max(inner.weight, outer.weight), outer.progress
+    return inner

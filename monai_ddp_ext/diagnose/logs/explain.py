@@ -1,0 +1,228 @@
+"""The root cause in any training log: of all that went wrong, the earliest thing that nothing else explains."""
+
+import re
+from dataclasses import asdict, dataclass, replace
+from typing import Any, TextIO
+
+from monai_ddp_ext.diagnose.causes import CAUSES, Cause, cause_of
+from monai_ddp_ext.diagnose.logs.errors import Error, Weight
+from monai_ddp_ext.diagnose.logs.exits import Exit
+from monai_ddp_ext.diagnose.logs.job import JobLog
+from monai_ddp_ext.diagnose.logs.lines import Place, read_lines
+from monai_ddp_ext.diagnose.logs.own_report import Closing, ClosingReader
+from monai_ddp_ext.diagnose.logs.patterns import ECHO, INTERRUPTED, LAUNCHER, WRAPPER
+
+MAX_EVIDENCE = 600
+LAG = 10  # progress lines that other workers may still print after one has died
+
+_FROM_OUTSIDE = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+_ANY_FAILURE = ("hang", "interconnect", "empty_batch", "killed")  # what another worker's or thread's error can lead to
+_STOPPED = (
+    "The job was told to stop; nothing in it failed. After a scheduler's time limit, ask for more time or resume. "
+    "A closed terminal sends SIGHUP (signal 1), which ends torchrun even under nohup: use tmux or setsid."
+)
+_ONLY_ECHO = (
+    "This error only says that another process went away. Its own error is in another worker's or node's log; if "
+    "there is none, it was killed: look for out-of-memory lines in `dmesg`."
+)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    cause: str | None
+    """None after a clean run."""
+    summary: str
+    rank: int | None = None
+    evidence: str = ""
+    remedy: str = ""
+    line: int | None = None
+    """Where the evidence stands in the log."""
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def message(self) -> str:
+        if self.cause is None:
+            headline = "Training finished; the log shows no failure."
+        elif self.cause == "unknown":
+            headline = "The cause is unknown: the log does not show it."
+        else:
+            worker = "" if self.rank is None else f" on worker {self.rank}"
+            headline = f"Training failed{worker}: {self.summary} ({self.cause})."
+        evidence = self.evidence if self.line is None else f"Line {self.line}: {self.evidence}"
+        return "\n".join(filter(None, (headline, evidence, *self.notes, self.remedy)))
+
+    def noting(self, note: str) -> "Explanation":
+        return replace(self, notes=(*self.notes, note))
+
+
+def explain(log: TextIO) -> Explanation:
+    """Explain the last job in `log`, or the one before it if the last shows no outcome."""
+    job, ours = JobLog(), ClosingReader()
+    earlier: Explanation | None = None
+    for line in read_lines(log):
+        if job.ends_before(line) or ours.restarted:
+            earlier = _latest(earlier, job, ours)
+            job, ours = JobLog(), ClosingReader()
+        ours.read(line)
+        job.read(line)
+    return _latest(earlier, job, ours)
+
+
+def _latest(earlier: Explanation | None, job: JobLog, ours: ClosingReader) -> Explanation:
+    found = _judge(job)
+    if (closing := ours.closing) and not (job.finished and job.finish and job.finish.place > closing.place):
+        found = _of_closing(closing)
+    if earlier is None or earlier.cause in (None, "unknown"):
+        return found
+    if found.cause == "unknown" and not job.endings.any:
+        return replace(earlier, notes=("The log goes on with a later job, whose end it does not show.",))
+    return found.noting(f"An earlier job or attempt in this log failed: {earlier.summary} (line {earlier.line}).")
+
+
+_CLEAN = Explanation(None, "finished")
+
+
+def _of(cause: Cause, rank: int | None, evidence: str, place: Place | None) -> Explanation:
+    text = _plain(evidence)
+    if len(text) > MAX_EVIDENCE:
+        text = f"{text[: MAX_EVIDENCE * 2 // 3]} ... {text[-MAX_EVIDENCE // 3 :]}"
+    return Explanation(cause.name, cause.summary, rank, text, cause.remedy, place.number if place else None)
+
+
+def _plain(text: str) -> str:
+    """Text from a log, on one line and with nothing that a terminal would obey."""
+    return " ".join("".join(letter if letter.isprintable() else " " for letter in text).split())
+
+
+def _of_closing(closing: Closing) -> Explanation:
+    if closing.cause is None:
+        return _CLEAN
+    cause = CAUSES[closing.cause]
+    cause = replace(
+        cause, summary=_plain(closing.summary) or cause.summary, remedy=_plain(closing.remedy) or cause.remedy
+    )
+    return _of(cause, closing.rank, closing.evidence, closing.place)
+
+
+def _judge(job: JobLog) -> Explanation:
+    if job.finished and not job.nan:
+        return _CLEAN
+    suspects = [] if job.finished else _suspects(job)
+    if job.nan:
+        suspects.append((6, _of(CAUSES["non_finite_loss"], job.nan.rank, job.nan.text, job.nan.place)))
+    if not suspects:
+        return _unknown(job)
+    _, found = min(suspects, key=lambda suspect: suspect[0])
+    if found.cause == "hang" and (skipped := job.skipped_run):
+        return _of(CAUSES["empty_batch"], skipped.rank, skipped.text, skipped.place).noting("The others waited for it.")
+    if job.nan and found.cause != "non_finite_loss":
+        return found.noting(f"The loss had been NaN or infinite since line {job.nan.place.number}.")
+    return found
+
+
+def _suspects(job: JobLog) -> list[tuple[float, Explanation]]:
+    """Every possible cause, with its standing: the lowest is the root, and among equals the first."""
+    exits = job.endings.exits
+    signalled = [ended for ended in (*exits, job.endings.stopped) if ended and ended.signal]
+    crashed = any(_standing_of_signal(ended) == 2 for ended in signalled)
+    errors = [(_standing(error, job, crashed), error) for error in job.reader.errors]
+    ranked = [(standing, error) for standing, error in errors if standing is not None]
+    suspects = [(_standing_of_signal(ended), _of_signal(ended)) for ended in signalled]
+    if ranked:
+        standing, error = min(ranked, key=lambda pair: pair[0])
+        suspects.insert(0, (standing, _of_error(error, job)))
+    return suspects
+
+
+def _standing(error: Error, job: JobLog, crashed: bool) -> float | None:
+    if error.weight is Weight.HANDLED or error.cause in (ECHO, LAUNCHER):
+        return None
+    stopped = job.endings.stopped
+    if stopped and error.place > stopped.place and error.cause != "host_out_of_memory":
+        return None
+    # Auto3DSeg prints a failed child's progress after its errors, so count only up to the child's end.
+    until = next((ended.progress for ended in job.endings.exits if ended.place > error.place), job.progress)
+    went_on = 0 if error.weight is Weight.FATAL else until - error.progress
+    if went_on >= 1:
+        if error.weight is Weight.UNCAUGHT:
+            return 3 if crashed and went_on <= LAG else 1 if went_on <= LAG and error.cause != WRAPPER else 8
+        return 8 if job.endings.exits and went_on <= LAG and error.weight is Weight.LOGGED else None
+    if error.cause == WRAPPER:
+        return 9
+    if error.cause == INTERRUPTED:
+        return 7
+    if error.weight is Weight.MENTIONED or error.cause == "interconnect":
+        return 4
+    if error.cause in _ANY_FAILURE:
+        return 2
+    if error.specific or error.weight >= Weight.UNCAUGHT:
+        return 0
+    return 3 if crashed else 1
+
+
+def _standing_of_signal(ended: Exit) -> float:
+    """SIGABRT is how C++ code ends a process after an error that it has printed."""
+    return 7 if ended.signal in _FROM_OUTSIDE else 5 if ended.signal == "SIGABRT" else 2
+
+
+def _of_signal(ended: Exit) -> Explanation:
+    cause = CAUSES["shared_memory" if ended.signal == "SIGBUS" else "killed"]
+    if ended.signal in _FROM_OUTSIDE:
+        cause = replace(cause, remedy=_STOPPED)
+    named = re.search("signal|CANCELLED", ended.text)
+    return _of(cause, ended.rank, ended.text if named else f"{ended.signal}: {ended.text}", ended.place)
+
+
+def _of_error(error: Error, job: JobLog) -> Explanation:
+    if error.cause == INTERRUPTED:
+        return _of(replace(CAUSES["killed"], remedy="Someone pressed Ctrl-C."), None, error.message, error.place)
+    cause = cause_of(error.sign) or CAUSES["exception"]
+    if cause.name != "hang":
+        return _of(cause, _rank_of(error, job), error.message, error.place)
+    # The worker that reports a timeout is one that waited.
+    late = re.search(r"Ranks? (\d+) failed to pass monitoredBarrier", error.message)
+    own = "DataLoader timed out" in error.message
+    found = _of(cause, int(late[1]) if late else _rank_of(error, job) if own else None, error.message, error.place)
+    waited = sorted({other.rank for other in job.reader.errors if other.cause == "hang" and other.rank is not None})
+    if waited and found.rank is None:
+        return found.noting(f"Gave up waiting, so not the one that stalled: worker {', '.join(map(str, waited))}.")
+    return found
+
+
+def _rank_of(error: Error, job: JobLog) -> int | None:
+    """The error's own rank, that of a repeat of it, or the launcher's choice if that can only mean this error."""
+    errors = [other for other in job.reader.errors if other.weight > Weight.HANDLED]
+    same = [
+        other for other in errors if other.cause == error.cause and (error.specific or other.message == error.message)
+    ]
+    if known := [other.rank for other in (error, *same) if other.rank is not None]:
+        return known[0]
+    others = [other for other in errors if other not in same and other.cause not in (WRAPPER, LAUNCHER)]
+    others = [other for other in others if other.cause == ECHO or other.weight >= Weight.UNCAUGHT]
+    if any(other.rank is None and other.cause == ECHO for other in others):
+        return None
+    failed = [ended.rank for ended in job.endings.exits if ended.rank not in (None, *(other.rank for other in others))]
+    unranked = any(other.rank is None for other in others)
+    return failed[0] if failed and (len(set(failed)) == 1 or not unranked) else None
+
+
+def _unknown(job: JobLog) -> Explanation:
+    unknown = CAUSES["unknown"]
+    echoes = [error for error in job.reader.errors if error.cause == ECHO and error.weight > Weight.HANDLED]
+    silent = [ended for ended in job.endings.exits if not echoes or ended.rank not in [echo.rank for echo in echoes]]
+    if silent and all(echo.rank is not None for echo in echoes) and (silent[0].rank is not None or not echoes):
+        found = _of(unknown, silent[0].rank, silent[0].text, silent[0].place)
+        return found.noting("A process failed, but the log does not hold its error. It would stand above this line.")
+    if echoes:
+        return _of(replace(unknown, remedy=_ONLY_ECHO), None, echoes[0].message, echoes[0].place)
+    if frame := job.reader.cut_off():
+        return _of(unknown, None, f"A traceback is cut off before its error, at: {frame}", None)
+    if job.reader.errors:
+        last = job.reader.errors[-1]
+        note = (
+            "The log does not hold the child's error." if last.cause == LAUNCHER else "This did not end the training."
+        )
+        return _of(unknown, None, last.message, last.place).noting(note)
+    return _of(unknown, None, "The log shows neither an error nor the end of a training.", None)

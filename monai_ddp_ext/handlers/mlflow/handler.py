@@ -1,0 +1,279 @@
+"""MONAI's MLFlowHandler, rebuilt so that tracking can neither stop nor slow a training."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import mlflow
+import torch.distributed as dist
+from ignite.engine import Engine, Events
+from mlflow.exceptions import MlflowException
+from monai.handlers import MLFlowHandler as StockHandler
+from monai.utils import CommonKeys, ensure_tuple
+
+from monai_ddp_ext.compat import mlflow as mlflow_compat
+from monai_ddp_ext.compat import monai as monai_compat
+from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.handlers.mlflow.run import Destination, SharedRun, shared_run
+from monai_ddp_ext.tracking.writer.client import connect
+from monai_ddp_ext.tracking.writer.spool import Batch, Status
+from monai_ddp_ext.tracking.writer.store import absolute, usable_uri
+from monai_ddp_ext.tracking.writer.upload import brief
+
+_MAX_TAG = 5000  # the least that MLflow's stores take
+
+
+class MLFlowHandler(StockHandler):
+    """Log a training to MLflow. It takes the arguments of `monai.handlers.MLFlowHandler` and logs the same names.
+
+    Only rank 0 writes. Points go to a spool on disk and from there to the store, both off the training thread, so a
+    store that is locked, full or down costs one warning. Handlers with the same store, experiment and run name share
+    one run, which ends with the outermost engine, as FINISHED, FAILED or KILLED.
+
+    Example:
+        MLFlowHandler("sqlite:///mlflow.db", output_transform=from_engine(["loss"], first=True),
+                      close_on_complete=True).attach(trainer)
+        MLFlowHandler("sqlite:///mlflow.db", iteration_log=False).attach(evaluator)
+    """
+
+    def __init__(
+        self,
+        tracking_uri: str | os.PathLike[str] | None = None,
+        iteration_log: bool | Callable[[Engine, int], bool] = True,
+        epoch_log: bool | Callable[[Engine, int], bool] = True,
+        epoch_logger: Callable[[Engine], Any] | None = None,
+        iteration_logger: Callable[[Engine], Any] | None = None,
+        dataset_logger: Callable[[Any], Any] | None = None,
+        dataset_dict: Mapping[str, Any] | None = None,
+        dataset_keys: str | Sequence[str] = CommonKeys.IMAGE,
+        output_transform: Callable[[Any], Any] = lambda x: x[0],
+        global_epoch_transform: Callable[[Any], Any] = lambda x: x,
+        state_attributes: Sequence[str] | None = None,
+        tag_name: str = "Loss",
+        experiment_name: str = "monai_experiment",
+        run_name: str | None = None,
+        experiment_param: dict[str, Any] | None = None,
+        artifacts: str | Sequence[Path] | None = None,
+        optimizer_param_names: str | Sequence[str] = "lr",
+        close_on_complete: bool = False,
+        artifact_location: str | None = None,
+        log_system_metrics: bool = False,
+        system_metrics_sampling_interval: float | None = None,
+        system_metrics_samples_before_logging: int | None = None,
+    ) -> None:
+        monai_compat.MLFLOW_HANDLER.require()
+        # MONAI's constructor is not called: it opens the store on every rank, and may refuse it.
+        for name, value in (
+            ("system_metrics_sampling_interval", system_metrics_sampling_interval),
+            ("system_metrics_samples_before_logging", system_metrics_samples_before_logging),
+        ):
+            if value is not None and value <= 0:
+                raise UsageError(f"{name} must be a positive number, not {value}.")
+        if not experiment_name:
+            raise UsageError("experiment_name is empty. Give a name, or leave the argument out.")
+        self.tracking_uri = _settle_uri(tracking_uri)
+        self.iteration_log = iteration_log
+        self.epoch_log = epoch_log
+        self.epoch_logger = epoch_logger
+        self.iteration_logger = iteration_logger
+        self.dataset_logger = dataset_logger
+        self.dataset_dict = dataset_dict
+        self.dataset_keys = ensure_tuple(dataset_keys)
+        self.output_transform = output_transform
+        self.global_epoch_transform = global_epoch_transform
+        self.state_attributes = state_attributes
+        self.tag_name = tag_name
+        self.experiment_name = experiment_name
+        self.run_name = run_name
+        self.experiment_param = experiment_param
+        self.artifacts = ensure_tuple(artifacts)
+        self.optimizer_param_names = ensure_tuple(optimizer_param_names)
+        self.close_on_complete = close_on_complete
+        self.artifact_location = artifact_location
+        self.log_system_metrics = log_system_metrics
+        self.system_metrics_sampling_interval = system_metrics_sampling_interval
+        self.system_metrics_samples_before_logging = system_metrics_samples_before_logging
+        self.run_finish_status = "FINISHED"
+        self._shared: SharedRun | None = None
+        self._datasets_due = False
+        self._decision: object = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as a spawned loader worker gets, leaves the threads and the connection behind."""
+        return {key: value for key, value in vars(self).items() if key != "client"} | {"_shared": None}
+
+    @cached_property
+    def client(self) -> Any:
+        """An ordinary `MlflowClient` on the store that is logged to. Its calls are not buffered."""
+        return connect(usable_uri(self.tracking_uri))
+
+    @property
+    def cur_run(self) -> Any:
+        """MLflow's `Run`. None outside a run, on other ranks, and until the store first answers."""
+        run = self._open_run()
+        return run.begin().run() if run else None
+
+    @property
+    def experiment(self) -> Any:
+        return self.client.get_experiment_by_name(self.experiment_name) if self._shared else None
+
+    def attach(self, engine: Engine) -> None:
+        if engine.has_event_handler(self.start, Events.STARTED):
+            return
+        super().attach(engine)
+        engine.add_event_handler(Events.EPOCH_STARTED, self._begin)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._log_decision)
+        # Not EXCEPTION_RAISED: a handler there swallows the error or robs later ones of it, and may never be reached.
+        engine.run = partial(self._watch, engine, engine.run)
+
+    def start(self, engine: Engine) -> None:
+        if run := self._join():
+            tracked = {name: getattr(engine.state, name, None) for name in self.default_tracking_params}
+            run.log_params(tracked | dict(self.experiment_param or {}))
+            if self.log_system_metrics:
+                interval, samples = self.system_metrics_sampling_interval, self.system_metrics_samples_before_logging
+                run.sample_system(interval or 10, samples or 1)
+            self._datasets_due, self._decision = True, None
+            if not run.depth:  # called by hand, so no event follows
+                self._begin()
+
+    def iteration_completed(self, engine: Engine) -> None:
+        self._guarded(super().iteration_completed, engine)
+
+    def epoch_completed(self, engine: Engine) -> None:
+        self._guarded(super().epoch_completed, engine)
+
+    def complete(self) -> None:
+        if (run := self._open_run()) and (files := self._parse_artifacts()):
+            run.log(Batch(artifacts=[os.path.abspath(file) for file in files]))
+
+    def close(self) -> None:
+        """End the run as FINISHED: now, or if an engine is still running, when the outermost one ends."""
+        if run := self._open_run():
+            run.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Make all points so far safe from SIGKILL, and return the plain values that name the run."""
+        run = self._open_run() or (self._shared if self._shared and self._shared.has_begun else None)
+        return run.state_dict() if run else {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue the saved run, leaving out the steps that it has. Call it before the first epoch."""
+        if state_dict and (run := self._join()):
+            run.load_state_dict(state_dict)
+
+    def _open_run(self) -> SharedRun | None:
+        return self._shared if self._shared and self._shared.is_open else None
+
+    def _join(self) -> SharedRun | None:
+        if self._open_run() is None and is_rank_zero():
+            destination = Destination(self.tracking_uri, str(self.experiment_name), str(self.run_name or "") or None)
+            self._shared = shared_run(destination, self.artifact_location)
+        return self._open_run()
+
+    def _watch(self, engine: Engine, stock_run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stand in for `engine.run`, to see which engine is outermost and how it ends."""
+        run = self._join()
+        if run is None:
+            return stock_run(*args, **kwargs)
+        status: Status = "FAILED"
+        run.engines.append(engine)
+        try:
+            state = stock_run(*args, **kwargs)
+            if engine.last_event_name != Events.EXCEPTION_RAISED:  # else a handler swallowed the error
+                status = "FINISHED"
+                run.close_asked |= self.close_on_complete and engine.last_event_name == Events.TERMINATE
+            return state
+        except KeyboardInterrupt:
+            status = "KILLED"
+            raise
+        except SystemExit as exit_:
+            status = "FAILED" if exit_.code else "KILLED"
+            raise
+        finally:
+            run.engines.pop()
+            if not run.engines:
+                run.engine_ended(status)
+
+    def _begin(self) -> None:
+        if run := self._open_run():
+            if run.depth <= 1:  # not for a validation at STARTED, where a checkpoint may be still to load
+                run.begin()
+            if self._datasets_due:
+                self._datasets_due = False
+                if self.dataset_logger:
+                    self._guarded(self.dataset_logger, self.dataset_dict)
+                elif self.dataset_dict is not None and _can_log_datasets():
+                    self._guarded(self._default_dataset_log, self.dataset_dict)
+
+    def _guarded(self, log: Callable[[Any], Any], argument: Any) -> None:
+        """Call a logger on rank 0. A user's own may call MLflow directly, and meet a store that is down."""
+        if run := self._open_run():
+            try:
+                log(argument)
+            except MlflowException as error:
+                run.warn_once(f"A custom logger's call to MLflow failed, and is not repeated: {brief(error)}", "custom")
+
+    def _default_iteration_log(self, engine: Engine) -> None:
+        loss = self.output_transform(engine.state.output)
+        if loss is None:
+            return
+        values = dict(loss) if isinstance(loss, Mapping) else {self.tag_name: loss}
+        groups = getattr(getattr(engine, "optimizer", None), "param_groups", ())
+        for name in self.optimizer_param_names:
+            for index, group in enumerate(groups):
+                values[f"{name}_group_{index}"] = group.get(name, "missing") if name else None
+        self._log_metrics(values, step=engine.state.iteration)
+
+    def _log_decision(self, engine: Engine) -> None:
+        decision = getattr(getattr(engine, "network", None), "decision", None)
+        if hasattr(decision, "unused") and decision != self._decision and (run := self._open_run()):
+            self._decision = decision
+            run.log(Batch(tags=_decision_tags(decision)))
+
+    def _log_metrics(self, metrics: Mapping[Any, Any], step: Any = None) -> None:
+        if run := self._open_run():
+            run.log_metrics(metrics, step)
+
+    def _log_params(self, params: Mapping[Any, Any]) -> None:
+        if run := self._open_run():
+            run.log_params(params)
+
+    def _log_dataset(self, sample_dict: dict[str, Any], context: str = "train") -> None:
+        import pandas
+
+        if run := self._open_run():
+            name = f"{context}_dataset_{sum(known.startswith(context) for known in run.datasets.values())}"
+            dataset = mlflow.data.from_pandas(pandas.DataFrame(sample_dict), name=name)
+            if dataset.digest not in run.datasets:
+                run.datasets[dataset.digest] = name
+                run.log(Batch(datasets=[dict(dataset._to_mlflow_entity())]))
+                run.log_params(self._get_pandas_dataset_info(dataset))
+
+
+def is_rank_zero() -> bool:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank() == 0
+    return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
+def _can_log_datasets() -> bool:
+    return monai_compat.DATASET_LOG.available() and mlflow_compat.DATASET_LOG.available()
+
+
+def _settle_uri(given: str | os.PathLike[str] | None) -> str:
+    """The store that the installed MONAI's handler would choose."""
+    uri = os.fspath(given or "").strip()
+    if monai_compat.prefers_sqlite(StockHandler):
+        return absolute(os.environ.get("MLFLOW_TRACKING_URI") or uri or "sqlite:///mlruns.db")
+    return absolute(uri or mlflow.get_tracking_uri())
+
+
+def _decision_tags(decision: Any) -> dict[str, str]:
+    unused = ", ".join(decision.unused)
+    if len(unused) > _MAX_TAG:
+        shown = unused[: _MAX_TAG - 30].rpartition(", ")[0]
+        unused = f"{shown} and {len(decision.unused) - shown.count(', ') - 1} more"
+    return {"ddp.mode": decision.mode or "none", "ddp.reason": decision.reason[:_MAX_TAG], "ddp.unused": unused}

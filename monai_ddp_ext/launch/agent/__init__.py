@@ -1,0 +1,1 @@
+"""The process that starts and watches one node's workers."""

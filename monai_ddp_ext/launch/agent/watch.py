@@ -1,0 +1,269 @@
+"""One attempt on one node: start the workers, watch them until something ends it, and leave nothing behind."""
+
+import math
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from typing import IO, TYPE_CHECKING
+
+from monai_ddp_ext.diagnose.job import hangs
+from monai_ddp_ext.diagnose.job.hangs import Sighting
+from monai_ddp_ext.diagnose.job.records import Ending, Outcome, WorkerRecord
+from monai_ddp_ext.launch import processes
+from monai_ddp_ext.launch.agent.activity import out_of_memory_kills
+from monai_ddp_ext.launch.agent.child import Child
+from monai_ddp_ext.launch.agent.nodes import Nodes
+from monai_ddp_ext.launch.agent.output import ErrorStream
+
+if TYPE_CHECKING:
+    from monai_ddp_ext.launch.agent.elastic import Elastic
+
+_POLL = 0.1
+# Seconds. A failure is to be reported within ten.
+_WAIT_FOR_REAL_ERROR = 3.0  # after a worker has only lost its connection
+_WAIT_FOR_ANSWERS = 0.5
+_WAIT_FOR_EXIT = 3.0  # between SIGTERM and SIGKILL
+_WAIT_FOR_HELPERS = 0.5
+_SILENCE_AFTER_FAILURE = 6.0  # after which a node is lost
+_SILENCE_WHILE_HEALTHY = 30.0
+_WAIT_FOR_READER = 30.0  # of our error stream, if it is slow
+_MEMORY_KILL_TAKES = 20.0  # from the kernel's decision to the end of a large process
+_SETTLE = 0.2  # for what happened at the same moment to reach us
+
+
+@dataclass
+class Order:
+    """What the supervisor tells its agent to run."""
+
+    attempt: int
+    command: list[str]
+    envs: list[dict[str, str]]
+    devices: list[str]
+    hang_timeout: float | str
+    stop_timeout: float
+    may_restart: bool
+
+
+@contextmanager
+def tolerated(task: str, warn: Callable[[str], None]) -> Iterator[None]:
+    """For cleaning up after the workers have ended, which must not change their result."""
+    try:
+        yield
+    except Exception as failure:
+        warn(f"Could not {task}: {type(failure).__name__}: {failure}")
+
+
+class Watch:
+    def __init__(
+        self, elastic: "Elastic", order: Order, stderr: int, lifeline: int, warn: Callable[[str], None]
+    ) -> None:
+        self._elastic, self._order, self._stderr, self._lifeline, self._warn = elastic, order, stderr, lifeline, warn
+        self._children: list[Child] = []
+        self._warned: set[int | None] = set()
+        self._period = hangs.period(order.hang_timeout)
+        self._memory_kills, self._last_memory_kill = out_of_memory_kills(), -math.inf
+
+    def run(self, stop_signal: Callable[[], int | None]) -> Outcome:
+        elastic = self._elastic
+        elastic.start_workers(self._order.command, self._start)
+        state = {"workers": [asdict(child.record) for child in self._children], "may_restart": self._order.may_restart}
+        self._nodes = Nodes(elastic.store, elastic.node, elastic.nodes, state, elastic.nodes_waiting)
+        ending = self._watch(stop_signal)
+        self._nodes.publish(ending=asdict(ending), knows_cause=ending.kind in ("stopped", "hung", "regrouped"))
+        if ending.kind == "stopped":
+            self._end_workers(ending.signal or signal.SIGTERM, self._order.stop_timeout)
+        elif ending.kind != "finished":
+            self._take_statements(ending)
+            self._end_workers(signal.SIGTERM, _WAIT_FOR_EXIT)
+        return self._with_other_nodes(ending, self._sweep(), stop_signal)
+
+    def abandon(self) -> None:
+        """From another thread, when the supervisor has died: the other nodes need not wait to notice."""
+        if nodes := getattr(self, "_nodes", None):
+            nodes.leave()
+
+    def _start(
+        self, local_rank: int, env: dict[str, str], out: IO[str] | None, err: IO[str] | None, argv: Sequence[str]
+    ) -> None:
+        # What all workers share is in our own environment, where elastic's flags can act on it.
+        own = dict(self._order.envs[local_rank].items() - self._order.envs[0].items())
+        record = WorkerRecord(
+            int(env["RANK"]), local_rank, self._elastic.node, socket.gethostname(), self._order.devices[local_rank]
+        )
+        stream = ErrorStream(err.fileno() if err else self._stderr)
+        self._children.append(Child(argv, {**env, **own}, record, out, stream, self._lifeline))
+
+    def _watch(self, stop_signal: Callable[[], int | None]) -> Ending:
+        timeout, nodes = self._order.hang_timeout, self._nodes
+        patience = _SILENCE_WHILE_HEALTHY if isinstance(timeout, str) else min(_SILENCE_WHILE_HEALTHY, max(timeout, 10))
+        last_turn = last_look = time.monotonic()
+        while True:
+            self._update()
+            if number := stop_signal():
+                return Ending("stopped", signal=number)
+            if any(child.has_failed for child in self._children):
+                return Ending("failed")
+            if not self._running():
+                return Ending("finished")
+
+            now = time.monotonic()
+            if now - last_turn > 5:  # the whole job was suspended
+                nodes.forgive()
+                for child in self._children:
+                    child.forgive()
+            last_turn = now
+            if any(state.get("ending", {}).get("kind") not in (None, "finished") for state in nodes.others.values()):
+                return Ending("followed")
+            if nodes.silent(patience):
+                return Ending("followed")
+            if nodes.newcomers and not any("ending" in state for state in nodes.others.values()):
+                return Ending("regrouped")
+            if now - last_look >= self._period:
+                last_look = now
+                self._memory_ran_out()
+                processes.reap_orphans(keep=[child.process.pid for child in self._children])
+                if timeout != "off" and (stall := self._look()):
+                    return Ending("hung", stall=stall)
+            time.sleep(_POLL)
+
+    def _look(self) -> hangs.Stall | None:
+        """A worker that keeps beating is left alone."""
+        for child in self._running():
+            if not child.has_progressed_within(self._period):
+                child.ask()
+        self._wait(lambda: all(child.has_answered for child in self._running()), 0.1)
+        for child in self._running():
+            if not child.has_progressed_within(self._period):
+                child.examine()
+        stall = self._judge()
+        if stall and stall.is_certain:
+            for child in self._running():
+                child.dump_stack()
+            return self._judge() or stall
+        if stall and stall.rank not in self._warned:
+            self._warned.add(stall.rank)
+            self._warn(stall.evidence)
+        return None
+
+    def _judge(self) -> hangs.Stall | None:
+        own = [self._sighting(child) for child in self._running()]
+        self._nodes.publish(sightings=[asdict(sighting) for sighting in own])
+        for state in self._nodes.others.values():
+            if "ending" not in state:
+                if "sightings" not in state:
+                    return None
+                own += [Sighting(**sighting) for sighting in state["sightings"]]
+        return hangs.judge(own, self._order.hang_timeout)
+
+    def _sighting(self, child: Child) -> Sighting:
+        return child.sighting([other.last_collectives for other in self._children if other is not child])
+
+    def _take_statements(self, ending: Ending) -> None:
+        """Before we end the others: let the worker whose death was only echoed speak, and note where each stands."""
+        if ending.kind in ("failed", "followed"):
+            self._wait(lambda: not self._running(), _SETTLE)
+            self._wait(self._knows_cause, _WAIT_FOR_REAL_ERROR)
+        if ending.kind != "hung":
+            for child in self._running():
+                child.ask()
+            self._wait(lambda: all(child.has_answered for child in self._running()), _WAIT_FOR_ANSWERS)
+        memory_ran_out = self._memory_ran_out()
+        for child in self._children:
+            child.record.memory_ran_out = memory_ran_out
+            if child.is_running and not child.has_failed:
+                child.record.sighting = self._sighting(child)
+
+    def _memory_ran_out(self) -> bool:
+        """Whether it did lately. The kernel gives only a count, so this is asked regularly."""
+        if (kills := out_of_memory_kills()) > self._memory_kills:
+            self._memory_kills, self._last_memory_kill = kills, time.monotonic()
+        return time.monotonic() - self._last_memory_kill < _MEMORY_KILL_TAKES
+
+    def _knows_cause(self) -> bool:
+        errors = [child.record.error for child in self._children if child.has_failed]
+        if any(error is None or not error.is_echo for error in errors):
+            self._nodes.publish(knows_cause=True)
+            return True
+        all_have_spoken = all(child.has_failed for child in self._running())
+        return all_have_spoken or any(state.get("knows_cause") for state in self._nodes.others.values())
+
+    def _end_workers(self, number: int, patience: float) -> None:
+        """One that has reported its error is on its way out, printing and flushing."""
+        for child in self._running():
+            if not child.has_failed:
+                child.send_signal(number)
+        self._wait(lambda: not self._running(), patience)
+        for child in self._running():
+            child.send_signal(signal.SIGKILL)
+        self._wait(lambda: not self._running(), 1)
+
+    def _sweep(self) -> list[WorkerRecord]:
+        # Helpers that free shared memory end by themselves, but only after the loader workers have.
+        groups = {child.process.pid for child in self._children}
+        for process in processes.descendants():
+            with suppress(OSError):
+                if os.getpgid(process.pid) in groups:
+                    os.kill(process.pid, signal.SIGTERM)
+        self._wait(lambda: not processes.descendants(), _WAIT_FOR_HELPERS)
+        if stuck := processes.kill_all(processes.descendants, patience=1.5):
+            self._warn(f"Processes {stuck} are stuck in the kernel and cannot be killed. Check the GPUs and mounts.")
+        records = [child.close(0.5 if stuck else _WAIT_FOR_READER) for child in self._children]
+        processes.reap_orphans()
+        with tolerated("close the workers' log files", self._warn):
+            self._elastic.workers.finish()
+        return records
+
+    def _with_other_nodes(
+        self, ending: Ending, records: list[WorkerRecord], stop_signal: Callable[[], int | None]
+    ) -> Outcome:
+        """Every node gets every rank's record, so all reach the same verdict."""
+        nodes = self._nodes
+        nodes.publish(records=[asdict(record) for record in records])
+        patience = _SILENCE_WHILE_HEALTHY if ending.kind == "finished" else _SILENCE_AFTER_FAILURE
+        while ending.kind != "stopped":
+            if number := stop_signal():
+                ending = Ending("stopped", signal=number)
+            if sum("records" not in state for state in nodes.others.values()) == len(nodes.silent(patience)):
+                break
+            time.sleep(_POLL)
+
+        endings, lost = {self._elastic.node: ending}, []
+        for node, state in list(nodes.others.items()):
+            if "ending" in state:
+                endings[node] = Ending.from_dict(state["ending"])
+            if "records" in state:
+                records += map(WorkerRecord.from_dict, state["records"])
+            elif ending.kind != "stopped":
+                lost.append(node)
+                records += (replace(WorkerRecord.from_dict(each), lost=True) for each in state.get("workers", ()))
+        has_store = nodes.has_store(_SILENCE_AFTER_FAILURE / 2)
+        nodes.close(lost)
+        gone = {*lost, *(node for node, each in endings.items() if each.kind == "stopped")}
+        if all(each.kind != "regrouped" for each in endings.values()):
+            gone |= {node for node, state in nodes.others.items() if not state.get("may_restart")}
+        enough = not self._elastic.is_static and self._elastic.nodes - len(gone) >= self._elastic.min_nodes
+        return Outcome(
+            sorted(records, key=lambda record: record.rank),
+            [endings.get(node, Ending("followed")) for node in range(self._elastic.nodes)],
+            self._elastic.node,
+            lost,
+            can_meet_again=not gone or (enough and has_store),
+        )
+
+    def _running(self) -> list[Child]:
+        return [child for child in self._children if child.is_running]
+
+    def _update(self) -> None:
+        for child in self._children:
+            child.update()
+
+    def _wait(self, done: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        self._update()
+        while not done() and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self._update()

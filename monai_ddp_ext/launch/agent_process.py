@@ -1,0 +1,112 @@
+"""The supervisor's hold on its agent process."""
+
+import logging
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from monai_ddp_ext.diagnose.job.records import Ending, Outcome
+from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.launch import processes, protocol
+from monai_ddp_ext.launch.job import Job
+from monai_ddp_ext.launch.stopping import StopRequests
+
+logger = logging.getLogger(__name__)
+
+# MONAI Label's Stop kills the agent, each worker and only then the supervisor, and gives up if one is gone already.
+PAUSE_AFTER_SIGNAL = 1.0
+
+
+class AgentLink:
+    """Starts the agent at once, so that it imports torch while the supervisor checks the machine."""
+
+    def __init__(self, job: Job, env: dict[str, str]) -> None:
+        self._mark = uuid.uuid4().hex
+        marks = f"{os.environ.get(protocol.JOB_MARK, '')} {self._mark}".strip()  # a worker may supervise a job itself
+        ours, theirs = socket.socketpair()
+        ours.settimeout(None)
+        theirs.settimeout(None)
+        # Both we and the agent hold the writing end. The workers are killed when neither does.
+        read_end, self._lifeline = os.pipe()
+        arguments = [theirs.fileno(), os.getpid(), read_end, f"--max-restarts={job.max_restarts}", *job.torchrun]
+        with theirs, open(read_end, "rb"):
+            self._process = subprocess.Popen(
+                [*protocol.python_command("monai_ddp_ext.launch.agent.main"), *map(str, arguments)],
+                env={**env, protocol.JOB_MARK: marks},
+                cwd=job.cwd,
+                pass_fds=[theirs.fileno(), read_end, self._lifeline],
+                start_new_session=True,
+            )
+        self._agent = Connection(ours.detach())
+        self.is_usable, self._is_alone, self._has_swept = True, True, True
+
+    def run(self, job: Job, attempt: int, may_restart: bool, stop: StopRequests) -> Outcome:
+        placement, interpreter = job.placement, os.environ.get("PYTHON_EXEC") or sys.executable
+        entry = protocol.python_command("monai_ddp_ext.launch.worker.main", interpreter) if job.python else []
+        order = {
+            "attempt": attempt,
+            "command": [*entry, *map(str, job.argv)],
+            "envs": [placement.environment(rank, job.show_spare_gpus) for rank in range(placement.workers)],
+            "devices": [placement.device_name(rank) for rank in range(placement.workers)],
+            "hang_timeout": job.hang_timeout,
+            "stop_timeout": job.stop_timeout,
+            "may_restart": may_restart,
+        }
+        self._has_swept = False
+        self._send("run", order)
+        kind, content = self._await(stop, job.stop_timeout + 10)
+        if kind == "outcome":
+            self._has_swept = bool(content["records"])
+            return Outcome.from_dict(content)
+        if kind == "silence":
+            stop.sleep(PAUSE_AFTER_SIGNAL)
+        self.close()
+        if kind == "refusal":
+            raise UsageError(content)
+        if kind == "breakdown":
+            return Outcome([], [Ending("broke", error=content)])
+        ending = Ending("vanished", signal=max(0, -self._process.returncode) or None)
+        return Outcome([], [ending], can_meet_again=self._is_alone)
+
+    def _await(self, stop: StopRequests, time_to_stop: float) -> tuple[str, Any]:
+        deadline = None
+        with suppress(EOFError, OSError):
+            while not stop.is_urgent and (deadline is None or time.monotonic() < deadline):
+                if stop.signal and deadline is None:
+                    self._send("stop", stop.signal)
+                    deadline = time.monotonic() + time_to_stop
+                if self._agent.poll(0.2):
+                    kind, content = self._agent.recv()
+                    if kind == "warning":
+                        logger.warning(content)
+                    elif kind == "meeting":
+                        self._is_alone = False
+                        logger.info("Waiting for the other nodes at %s.", content)
+                    else:
+                        return kind, content
+        return "silence", None
+
+    def _send(self, kind: str, content: Any) -> None:
+        with suppress(OSError):
+            self._agent.send((kind, content))
+
+    def close(self) -> None:
+        """End the agent and everything under it."""
+        if self.is_usable:
+            self.is_usable = False
+            with suppress(OSError), socket.socket(fileno=os.dup(self._agent.fileno())) as end:
+                end.shutdown(socket.SHUT_RDWR)  # unlike closing, this also ends a forked process's copy
+            self._agent.close()
+            os.close(self._lifeline)
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(timeout=4)
+            self._process.kill()
+            self._process.wait()
+            if not self._has_swept:
+                processes.kill_all(lambda: processes.marked(self._mark))

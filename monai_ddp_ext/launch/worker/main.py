@@ -1,0 +1,105 @@
+"""A worker's entry: run the script as `python` would, and report the error that ends it before anyone else notices."""
+
+import atexit
+import builtins
+import faulthandler
+import os
+import pkgutil
+import runpy
+import signal
+import sys
+import time
+from contextlib import suppress
+from importlib import import_module
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType, TracebackType
+
+from monai_ddp_ext.launch import protocol
+from monai_ddp_ext.launch.worker import heartbeat, stack_reporter
+
+
+def main() -> None:
+    pid, end = os.getpid(), heartbeat.supervisor() or heartbeat.message_file()
+    assert end, "a worker is started by `supervise`"
+    faulthandler.enable(2, all_threads=False)
+    if isinstance(end, Path):
+        from monai_ddp_ext.launch.unsupervised import end_with_parent
+
+        end_with_parent()
+    else:
+        stack_reporter.start(end)
+    atexit.register(_let_gloo_finish)
+    try:
+        _run(sys.argv[1:])
+    except BaseException as error:
+        if os.getpid() != pid or (isinstance(error, SystemExit) and error.code in (0, None)):
+            raise
+        error.__traceback__ = _without_our_frames(error.__traceback__)
+        protocol.post(end, kind="error", error=stack_reporter.describe(error))
+        if isinstance(error, SystemExit):
+            raise
+        _print(error)
+        raise SystemExit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1) from None
+    finally:
+        if os.getpid() == pid:
+            protocol.post(end, kind="returned", collectives=stack_reporter.collectives())
+
+
+def _let_gloo_finish() -> None:
+    """Its threads free the last collective's tensors, and abort the process if Python has begun to shut down."""
+    if "torch.distributed" in sys.modules:
+        time.sleep(0.05)
+
+
+def _run(argv: list[str]) -> None:
+    script = sys.modules["__main__"] = ModuleType("__main__")
+    vars(script).update(__builtins__=builtins, __annotations__={})
+    target, is_module = os.path.abspath(argv[0]), argv[0] == "-m"
+    is_archive = not is_module and pkgutil.get_importer(target) is not None  # a folder or zip file with a __main__.py
+    sys.argv = ["-m", *argv[2:]] if is_module else argv
+    if is_archive:
+        sys.path.insert(0, target)
+    elif not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(target)))
+
+    _prepare()
+    if is_module or is_archive:
+        runpy._run_module_as_main(argv[1] if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+    else:
+        loader = SourceFileLoader("__main__", target)
+        vars(script).update(__file__=target, __cached__=None, __loader__=loader)
+        exec(compile(loader.get_data(target), target, "exec", dont_inherit=True), vars(script))
+
+
+def _prepare() -> None:
+    if setup := os.environ.pop(protocol.SETUP, None):
+        from monai_ddp_ext.devices import worker_device
+
+        worker_device()
+        module, _, function = setup.partition(":")
+        getattr(import_module(module), function)()
+    elif os.environ.get("MONAI_DDP_DEVICE") in ("cuda", "own"):
+        from monai_ddp_ext.devices.deferred import bind_when_cuda_starts
+
+        bind_when_cuda_starts()
+
+
+def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
+    while trace and trace.tb_frame.f_code.co_filename == __file__:
+        trace = trace.tb_next
+    return trace
+
+
+def _print(error: BaseException) -> None:
+    """Print the traceback, unless it only shows that the user pressed Ctrl-C or that another worker died."""
+    if isinstance(error, KeyboardInterrupt):
+        return
+    with suppress(OSError, MemoryError):  # the error may be that nothing more can be opened
+        from monai_ddp_ext.diagnose.job.records import Raised
+
+        raised = Raised.from_dict(stack_reporter.describe(error, with_source=False))
+        if raised.is_echo and raised.is_from_group and raised.handled is None:
+            print(f"Worker {os.environ.get('RANK')} lost its connection to another worker.", file=sys.stderr)
+            return
+    sys.excepthook(type(error), error, error.__traceback__)

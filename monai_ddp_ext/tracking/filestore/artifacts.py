@@ -1,0 +1,52 @@
+"""Artifact paths are absolute, so they go stale when a store is moved or copied from another machine."""
+
+import os
+from pathlib import Path
+
+from monai_ddp_ext.tracking.filestore.layout import has_entries, local_path
+from monai_ddp_ext.tracking.filestore.metadata import Document
+from monai_ddp_ext.tracking.filestore.survey import Place
+
+
+class Artifacts:
+    """Finds the files that a stale path meant.
+
+    In a file store a link names the folder's proper place, where repair or MLflow's undelete will put it. A database
+    moves no folders, so with `as_they_lie` it names the folder's present place.
+    """
+
+    def __init__(self, root: Path, experiments: list[Place], as_they_lie: bool) -> None:
+        self.as_they_lie = as_they_lie
+        self._root = root
+        self._experiments = {place.id: place for place in experiments}
+
+    def home(self, folder: Path, *ids: str) -> Path:
+        return folder if self.as_they_lie else self._root.joinpath(*ids)
+
+    def is_stale(self, uri: str, files: Path, home: Path) -> bool:
+        """Whether `uri` leads nowhere while the folder `files`, to be linked as `home`, has content."""
+        if uri == home.as_uri() or (path := local_path(uri)) is None:
+            return False
+        if not uri or (self.as_they_lie and not path.is_absolute()):
+            return has_entries(files)
+        return not has_entries(path) and has_entries(files) and ("\0" in str(path) or not _same_place(path, home))
+
+    def repoint(self, document: Document, key: str, files: Path, home: Path) -> None:
+        if self.is_stale(document.fields[key], files, home):
+            document.correct(key, home.as_uri(), "moved_artifacts")
+
+    def find(self, uri: str) -> str | None:
+        """The new URI for a stale one that led to some experiment's files."""
+        path = local_path(uri)
+        parts = str(path).replace("\\", "/").split("/") if path else []
+        for index, part in enumerate(parts[:-1]):
+            if (experiment := self._experiments.get(part)) and ".." not in parts[index:]:
+                files = experiment.folder.joinpath(*parts[index + 1 :])
+                home = self.home(files, *parts[index:])
+                if self.is_stale(uri, files, home):
+                    return home.as_uri()
+        return None
+
+
+def _same_place(path: Path, other: Path) -> bool:
+    return os.path.realpath(path) == os.path.realpath(other)

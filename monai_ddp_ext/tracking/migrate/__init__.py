@@ -1,0 +1,1 @@
+"""Copying a file store into MLflow's SQLite database."""

@@ -1,0 +1,1 @@
+"""Repairing a file store, with the originals in quarantine, and undoing that."""

@@ -1,0 +1,1 @@
+"""One training, whichever integration asks for it."""

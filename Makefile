@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo lint test test-all test-gpu test-versions test-windows
+.PHONY: install demo gpu-rehearsal gpu-wheels lint test test-all test-gpu test-versions test-windows
 
 install: $(INSTALLED)
 
@@ -38,4 +38,12 @@ test-windows: $(INSTALLED)
 	$(BIN)/python -m tests.stacks windows -- -m ""
 
 test-gpu: $(INSTALLED)
-	$(BIN)/pytest -m "" -rs tests/gpu
+	$(BIN)/python -m tests.gpu --installed
+	$(BIN)/pytest -m "" -rs tests/gpu/test_auto3dseg.py
+
+# For `python -m tests.gpu` on a machine without a network: see docs/gpu-kit.md.
+gpu-wheels:
+	$(PYTHON) -m tests.gpu.wheels
+
+gpu-rehearsal: $(INSTALLED)
+	$(BIN)/python -m tests.gpu.rehearsal

@@ -1,0 +1,1 @@
+"""What the two ranks of each check run."""

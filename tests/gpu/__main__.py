@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 from tests.gpu import ROOT, wheels
@@ -49,8 +50,9 @@ def run_checks(checks, logs, env, machine, deadline):
 
 def describe_machine(folder, env):
     job = Job(folder, env, time.monotonic() + _SECONDS_TO_START, {})
-    try:
+    with suppress(Failed):  # It describes the machine first, and then only compiles.
         job.python("tests.gpu.machine")
+    try:
         return job.read("machine.json")
     except Failed as failure:
         sys.exit(f"Importing torch and asking it for GPUs failed ({failure}). See {folder / 'output.log'}.")

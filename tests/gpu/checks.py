@@ -1,7 +1,6 @@
 """The rows of the table. Each starts a job, raises `Failed` unless the outcome is right, and returns its figures."""
 
 import json
-import math
 import shutil
 import sqlite3
 import time
@@ -30,7 +29,7 @@ def doctor(job):
     expect(code == 0, next((line for line in lines if line.startswith("error")), job.last_line()))
     listed, counted = sum(line.split()[1:3] == ["gpus", "GPU"] for line in lines), len(job.machine["gpus"])
     expect(listed == counted, f"it lists {listed} GPUs, and CUDA {counted}")
-    return f"{listed} GPUs, {sum(line.startswith('warning') for line in lines)} warnings"
+    return f"GPUs: {listed}, warnings: {sum(line.startswith('warning') for line in lines)}"
 
 
 def placement(job):
@@ -89,8 +88,8 @@ def bundle(job):
 
 
 def label(job):
-    if missing := job.machine["missing_for_label"]:
-        raise Skipped(f"needs {missing}")
+    if "monailabel" not in job.machine["versions"]:
+        raise Skipped("monailabel is not installed")
     expect(job.python("tests.gpu.cases", "studies") == 0, job.last_line())
     code = job.python("tests.gpu.workers.label", job.gpus, ranks=True)
     figures = _trained(job, job.read("model/train_01/report.json"), job.folder / "published.pt")
@@ -141,7 +140,7 @@ def _trained(job, report, model):
     stores = list(job.folder.rglob("ml*.db"))
     expect(len(stores) == 1, f"there are {len(stores)} MLflow databases")
     dice = _logged(stores[0], "val_mean_dice")
-    expect(len(dice) == 2 and all(math.isfinite(each) and each > 0 for each in dice), f"MLflow has the Dice {dice}")
+    expect(len(dice) == 2 and all(0 <= each <= 1 for each in dice), f"MLflow has the Dice {dice}")
     return f"2 epochs, same weights on both ranks, Dice {dice[-1]:.2f}"
 
 
@@ -170,7 +169,7 @@ def _hang(job, fault, ranks):
 
 
 _BATCH_NORM = "a batch norm of our own over all_reduce"
-# The faults come last, in case one leaves the GPU unusable.
+# The faults come late, in case one leaves the GPU unusable. `doctor` then shows whether it did.
 CHECKS = (
     Check("placement", placement, 45, "no CUDA contexts to count"),
     Check("graphs", graphs, 90),
@@ -181,9 +180,9 @@ CHECKS = (
     Check("bundle", bundle, 80, "no AMP"),
     Check("label", label, 80, "no AMP"),
     Check("cost", cost, 70, "a small patch; resident memory"),
-    Check("doctor", doctor, 70),
-    Check("slow_rank", slow_rank, 50),
     Check("assertion", assertion, 45, "an IndexError"),
     Check("out_of_memory", out_of_memory, 45, "main memory"),
     Check("wedge", wedge, 60, "a busy loop, and a made-up NCCL status"),
+    Check("slow_rank", slow_rank, 50),
+    Check("doctor", doctor, 70),
 )

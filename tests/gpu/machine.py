@@ -42,17 +42,13 @@ def gpus():
     return [{"name": gpu.name, "gib": round(gpu.total_memory / 2**30), "uuid": str(gpu.uuid)} for gpu in found]
 
 
-def missing_for_label():
-    """The module that MONAI Label's train task lacks here, if any."""
-    try:
-        import_module("monailabel.tasks.train.basic_train")
-        import_module("torch.utils.tensorboard")
-    except ModuleNotFoundError as failure:
-        return failure.name
-    except Exception:  # The Label check will fail with this error.
-        return None
+def compile_imports():
+    """So that no check pays for that out of its time limit. An error is left to the checks that it concerns."""
+    for name in ("monai", "mlflow.store.tracking.sqlalchemy_store", "torch._dynamo"):
+        with suppress(Exception):
+            import_module(name)
 
 
 if __name__ == "__main__":
-    facts = {"gpus": gpus(), "driver": driver(), "versions": versions(), "missing_for_label": missing_for_label()}
-    Path("machine.json").write_text(json.dumps(facts))
+    Path("machine.json").write_text(json.dumps({"gpus": gpus(), "driver": driver(), "versions": versions()}))
+    compile_imports()

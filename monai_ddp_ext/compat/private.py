@@ -3,6 +3,7 @@
 import logging
 import pkgutil
 from collections.abc import Callable
+from importlib import import_module
 
 from monai_ddp_ext.compat.installed import SUPPORTED, version_text
 from monai_ddp_ext.errors import UsageError
@@ -38,6 +39,8 @@ class PrivateNames:
 
     def _explain(self, missing: list[str]) -> str:
         installed = f"{self.library} {version_text(self.library)}".strip()
+        if package := next(filter(None, map(_absent_dependency, missing)), None):
+            return f"{installed} imports {package}, which is not installed. Install it."
         names = ", ".join(name.replace(":", ".") for name in missing)
         return f"{installed} has no {names}. {version_remedy(self.library)}"
 
@@ -57,3 +60,18 @@ def _exists(name: str) -> bool:
     except (ImportError, AttributeError):
         return False
     return True
+
+
+def _absent_dependency(name: str) -> str | None:
+    """Another package without which this name's module cannot be imported, as happens with mlflow-skinny."""
+    if ":" not in name:
+        return None
+    module = name.partition(":")[0]
+    try:
+        import_module(module)
+    except ModuleNotFoundError as failure:
+        package = (failure.name or "").partition(".")[0]
+        return package if package != module.partition(".")[0] else None
+    except ImportError:
+        pass
+    return None

@@ -19,6 +19,7 @@ from tests.gpu.jobs import Failed, Job, environment, sharing
 from tests.gpu.table import Row, passed, table
 
 GPUS = [{"name": "H100", "gib": 80, "uuid": uuid} for uuid in ("aaaa", "bbbb", "cccc")]
+FINISHED = {"status": "finished", "cause": None, "rank": None, "evidence": None}
 HANG = """
 import subprocess, time
 print(subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
@@ -101,9 +102,9 @@ def test_a_job_passes_only_on_nccl_and_the_right_gpus(tmp_path, gpus, uuids, bac
     job = Job(tmp_path, {}, 0, machine(gpus))
     if error:
         with pytest.raises(Failed, match=error):
-            job.results({"status": "finished"})
+            job.results(FINISHED)
     else:
-        assert job.results({"status": "finished"}) == results
+        assert job.results(FINISHED) == results
 
 
 def test_the_table_names_nobody_and_says_what_it_ran_on(monkeypatch):

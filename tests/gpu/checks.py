@@ -76,7 +76,7 @@ def bundle(job):
     expect(job.python("tests.gpu.cases", "studies") == 0, job.last_line())
     ours = {
         "+imports": ["$import tests.gpu.workers.results as results"],
-        "train#trainer#amp": job.on_gpu,
+        "train#trainer#amp": True,
         "+run": ["$results.record_network(@network)"],
     }
     (configs / "kit.json").write_text(json.dumps(ours))
@@ -168,6 +168,7 @@ def _hang(job, fault, ranks):
     return f"hang, {who} named; ended after {seconds:.0f} s with a timeout of {HANG_TIMEOUT}"
 
 
+_NO_AMP = "float32, since MONAI's AMP needs CUDA"
 _BATCH_NORM = "a batch norm of our own over all_reduce"
 # The faults come late, in case one leaves the GPU unusable. `doctor` then shows whether it did.
 CHECKS = (
@@ -177,8 +178,8 @@ CHECKS = (
     Check("launch_blocking", launch_blocking, 50, _BATCH_NORM),
     Check("steady_steps", steady_steps, 50, "no device to synchronise with"),
     Check("amp_resume", amp_resume, 90),
-    Check("bundle", bundle, 80, "no AMP"),
-    Check("label", label, 80, "no AMP"),
+    Check("bundle", bundle, 80, _NO_AMP),
+    Check("label", label, 80, _NO_AMP),
     Check("cost", cost, 70, "a small patch; resident memory"),
     Check("assertion", assertion, 45, "an IndexError"),
     Check("out_of_memory", out_of_memory, 45, "main memory"),

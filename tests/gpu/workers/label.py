@@ -54,7 +54,7 @@ def main(gpus):
     labels = sorted(here.glob("studies/labels/final/*"))
     cases = [{"image": str(here / "studies" / label.name), "label": str(label)} for label in labels]
     paths = {"publish_path": str(here / "published.pt"), "stats_path": str(here / "stats.json")}
-    task = Task(str(here / "model"), amp=gpus != "cpu", **paths)
+    task = Task(str(here / "model"), amp=True, **paths)
     task = harden({"kit": task}, {"ddp_ext.workers": "2", "ddp_ext.max_restarts": "0"})["kit"]
     request = {"model": "kit", "gpus": gpus, "max_epochs": 2, "val_split": 0.375, "tracking": "mlflow"}
     task({**request, "dataset": "CacheDataset", "dataloader": "ThreadDataLoader"}, SimpleNamespace(datalist=cases.copy))

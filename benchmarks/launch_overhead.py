@@ -21,7 +21,7 @@ START = "import os, time\nif os.environ['RANK'] == '0': print(time.time())"
 STEPS = """
 import json, statistics, sys, threading, time
 import psutil, torch, torch.distributed as dist
-from monai_ddp_ext.launch import beat
+from monai_ddp_ext.launch import heartbeat
 
 def launchers_cpu():
     launchers = [each for each in psutil.Process().parents()[:2] if each.pid != int(sys.argv[2])]
@@ -40,7 +40,7 @@ while (begun := time.perf_counter()) - start < 5:
     dist.all_reduce(network.weight.grad)
     computed = time.perf_counter()
     if sys.argv[1] == "beats":
-        beat("train")
+        heartbeat("train")
     beating += time.perf_counter() - computed
     steps.append(time.perf_counter() - begun)
 share = (launchers_cpu() - cpu + beating) / sum(steps)

@@ -15,7 +15,7 @@ def size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def from_first(value: T) -> T:
+def broadcast_object(value: T) -> T:
     """Rank 0's value."""
     box = [value]
     if size() > 1:
@@ -23,7 +23,7 @@ def from_first(value: T) -> T:
     return box[0]
 
 
-def from_all(value: T) -> list[T]:
+def all_gather_object(value: T) -> list[T]:
     """Every rank's value, by rank."""
     values: list[Any] = [value] * size()
     if size() > 1:

@@ -7,7 +7,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from monai_ddp_ext.launch import beat
+from monai_ddp_ext.launch import heartbeat
 
 
 class Heartbeat:
@@ -15,18 +15,18 @@ class Heartbeat:
 
     def __init__(self) -> None:
         self._pid, self._phase = os.getpid(), ""
-        register_optimizer_step_post_hook(lambda *_: self.beat("train"))
+        register_optimizer_step_post_hook(lambda *_: self.send("train"))
         register_module_forward_pre_hook(self._before_forward)
 
-    def beat(self, phase: str) -> None:
+    def send(self, phase: str) -> None:
         if os.getpid() == self._pid:  # transforms run modules too, in forked loader processes
             self._phase = phase
-            beat(phase)
+            heartbeat(phase)
 
     def _before_forward(self, *_: Any) -> None:
         if torch.compiler.is_compiling():
             return
         if not torch.is_grad_enabled():
-            self.beat("validate")
+            self.send("validate")
         elif self._phase != "train":
-            self.beat("train")
+            self.send("train")

@@ -62,7 +62,7 @@ def _atomic_save(heartbeat: Heartbeat, note: Callable[[str], None]) -> Callable[
     def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         if not isinstance(f, str | os.PathLike) or (os.path.exists(f) and not os.path.isfile(f)):
             return torch.save(obj, f, *args, **kwargs)
-        heartbeat.beat("save")
+        heartbeat.send("save")
         with replacing(Path(f).resolve()) as partial, partial.open("wb") as stream:
             torch.save(obj, stream, *args, **kwargs)
         note(os.path.abspath(f))

@@ -22,7 +22,7 @@ from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.events import add_first, attached, handlers_by_event
 from monai_ddp_ext.handlers import MLFlowHandler, ResilienceHandler
 from monai_ddp_ext.handlers.exact_validation import ExactValidation
-from monai_ddp_ext.launch import attempt, beat
+from monai_ddp_ext.launch import attempt, heartbeat
 from monai_ddp_ext.options import Mode, Options, Resume, StorePolicy
 from monai_ddp_ext.tracking.prepare import prepare_store
 from monai_ddp_ext.training.continuation import continue_or_clear
@@ -82,7 +82,7 @@ def _shard(trainer: Workflow) -> None:
             state.epoch_length = len(loader)
     if (shard := training_shard(loader)) is not None:
         trainer.add_event_handler(Events.EPOCH_STARTED, lambda: shard.start_epoch(trainer.state.epoch))
-    lengths = collectives.from_all(state.epoch_length)
+    lengths = collectives.all_gather_object(state.epoch_length)
     if 0 in lengths:
         raise UsageError(
             "The training loader is empty: the config finds no case, or too few for one whole batch. Check the data's "
@@ -117,7 +117,7 @@ def _validators(trainer: Engine) -> list[Any]:
 def _continue_or_clear(trainer: Workflow, folder: Path, unpacked: Path, identity: int, resume: Resume) -> None:
     """In a worker, since only evaluating the config tells which cases it trains on."""
     loaders = [engine.data_loader for engine in (trainer, *_validators(trainer))]
-    held = collectives.from_all([contents(getattr(loader, "dataset", None)) for loader in loaders])
+    held = collectives.all_gather_object([contents(getattr(loader, "dataset", None)) for loader in loaders])
     checkpoints, job = Checkpoints(folder), os.environ.get("TORCHELASTIC_RUN_ID")
     if collectives.rank() > 0 or (attempt() > 0 and checkpoints.note("job").get("id") == job):
         return
@@ -153,4 +153,4 @@ def _refuse_nan_stop(trainer: Workflow) -> None:
 def _end(trainer: Workflow, folder: Path) -> None:
     if collectives.rank() == 0 and trainer.state.iteration > 0:
         note_trained(Checkpoints(folder).folder)
-    beat("done")  # An export that follows is no hang.
+    heartbeat("done")  # An export that follows is no hang.

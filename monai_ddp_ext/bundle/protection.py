@@ -98,7 +98,7 @@ def _join(on_cpu: bool) -> None:
     join = dist.init_process_group
     dist.init_process_group = lambda *args, **kwargs: None if dist.is_initialized() else join(*args, **kwargs)
     # A config that splits its cases at random must split them alike on every rank.
-    seed = collectives.from_first(random.getrandbits(32))
+    seed = collectives.broadcast_object(random.getrandbits(32))
     for seed_with in (random.seed, np.random.seed, torch.manual_seed):
         seed_with(seed)
 

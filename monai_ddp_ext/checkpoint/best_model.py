@@ -17,7 +17,7 @@ from monai_ddp_ext.checkpoint.files import Checkpoints, save_whole
 from monai_ddp_ext.compat import ignite as ignite_compat
 from monai_ddp_ext.compat import monai as monai_compat
 from monai_ddp_ext.events import attached
-from monai_ddp_ext.launch import beat
+from monai_ddp_ext.launch import heartbeat
 
 
 def guard_savers(engines: Iterable[Engine], checkpoints: Checkpoints) -> list["SafeSaver"]:
@@ -52,7 +52,7 @@ class SafeSaver(BaseSaveHandler):
     def __call__(self, checkpoint: Mapping[str, Any], filename: str, metadata: Mapping[str, Any] | None = None) -> None:
         if collectives.rank() != 0:
             return
-        beat("save")
+        heartbeat("save")
         path = self._path(filename)
         with replacing(path) as partial:
             save_whole(checkpoint, partial)

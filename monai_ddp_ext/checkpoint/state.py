@@ -68,7 +68,7 @@ def signature(engines: list[Engine], objects: Mapping[str, Any]) -> dict[str, An
     None depends on the number of workers. Every rank must call this.
     """
     loaders = [getattr(engine, "data_loader", engine.state.dataloader) for engine in engines]
-    cases = collectives.from_all([_case_names(loader) for loader in loaders])
+    cases = collectives.all_gather_object([_case_names(loader) for loader in loaders])
     return {
         "number of epochs": engines[0].state.max_epochs,
         "batch size": getattr(loaders[0], "batch_size", None),

@@ -32,7 +32,7 @@ class TrainingShard:
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
         if self.divides:
-            self._drawn = collectives.from_first(list(self.sampler))
+            self._drawn = collectives.broadcast_object(list(self.sampler))
 
     def __iter__(self) -> Iterator[Any]:
         first, step = (collectives.rank(), collectives.size()) if self.divides else (0, 1)
@@ -52,7 +52,7 @@ def shard_for_training(loader: Any) -> Any:
             raise stream_refusal(f"The training data, a {type(getattr(loader, 'dataset', loader)).__name__},")
         return loader
     sampler = _sampler(loader)
-    lengths = collectives.from_all(len(sampler))
+    lengths = collectives.all_gather_object(len(sampler))
     if any(lengths) and not all(lengths):
         raise UsageError(f"The config gives worker {lengths.index(0)} no training case. Use fewer workers.")
     divides = same_data and not _is_distributed(sampler) and len(set(lengths)) == 1
@@ -79,7 +79,7 @@ def shard_for_validation(loader: Any) -> Any:
         every = range(len(loader.dataset)) if isinstance(sampler, DistributedSampler) else sampler
         indices = list(every)
         if not _is_distributed(every):
-            indices = collectives.from_first(indices)[collectives.rank() :: collectives.size()]
+            indices = collectives.broadcast_object(indices)[collectives.rank() :: collectives.size()]
     loader = copy.copy(loader)
     _set_sampler(loader, indices)
     return loader
@@ -89,13 +89,16 @@ def _first_held_here(dataset: Any) -> list[int]:
     """The cases of a partition, less those with which it was padded from another rank's."""
     cases = listed_cases(dataset) or []
     is_named = len(cases) == len(dataset) and all(any(isinstance(part, str) for part in case) for case in cases)
-    by_rank = collectives.from_all([repr(case) for case in cases] if is_named else [])
+    by_rank = collectives.all_gather_object([repr(case) for case in cases] if is_named else [])
     earlier = set().union(*by_rank[: collectives.rank()])
     return [index for index in range(len(dataset)) if not (is_named and repr(cases[index]) in earlier)]
 
 
 def _same_data(loader: Any) -> bool:
-    return len(set(collectives.from_all(zlib.crc32(repr(contents(getattr(loader, "dataset", loader))).encode())))) == 1
+    return (
+        len(set(collectives.all_gather_object(zlib.crc32(repr(contents(getattr(loader, "dataset", loader))).encode()))))
+        == 1
+    )
 
 
 def _is_distributed(sampler: Any) -> bool:

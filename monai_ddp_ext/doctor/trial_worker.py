@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from monai_ddp_ext.launch import beat, join_group
+from monai_ddp_ext.launch import heartbeat, join_group
 
 VALUES = 2**22  # 16 MiB, about one bucket of gradients: a faulty link often passes small messages.
 
@@ -19,7 +19,7 @@ def main(result: Path) -> None:
     rank, workers = dist.get_rank(), dist.get_world_size()
     pattern = (torch.arange(VALUES, device=device) % 1021).float()
     for _ in range(2):  # The first round also makes the connections.
-        beat("all-reduce")
+        heartbeat("all-reduce")
         values = pattern * (rank + 1)
         start = time.perf_counter()
         dist.all_reduce(values)

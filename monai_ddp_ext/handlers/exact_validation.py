@@ -22,7 +22,7 @@ class ExactValidation:
     """
 
     def attach(self, evaluator: Engine) -> None:
-        idle = collectives.from_all(evaluator.state.epoch_length == 0)
+        idle = collectives.all_gather_object(evaluator.state.epoch_length == 0)
         if all(idle):
             return
         add_first(evaluator, Events.STARTED, _share_buffers)
@@ -66,7 +66,7 @@ def _prepare_metrics(evaluator: Engine) -> None:
 
 def _gather(metric: Cumulative, device: torch.device) -> None:
     """Do MONAI's gather for it: with nothing in its buffers, it would not take part."""
-    shards = collectives.from_all([torch.stack(buffer).cpu() for buffer in metric._buffers or []])
+    shards = collectives.all_gather_object([torch.stack(buffer).cpu() for buffer in metric._buffers or []])
     metric._synced_tensors = [torch.cat(parts).to(device) for parts in zip(*filter(None, shards), strict=True)]
     metric._synced = True
 
@@ -75,7 +75,7 @@ def _shape_like_peers(metric: Metric, idle: bool) -> None:
     """Ignite's metrics add up the ranks' totals, and learn their shape from the first case."""
     keys = ignite_compat.metric_totals(metric)
     totals = None if idle else {key: _nothing_like(getattr(metric, key)) for key in keys}
-    blank = next(shard for shard in collectives.from_all(totals) if shard is not None)
+    blank = next(shard for shard in collectives.all_gather_object(totals) if shard is not None)
     if idle:
         for key, value in blank.items():
             if value is not None:

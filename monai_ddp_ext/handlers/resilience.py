@@ -21,7 +21,7 @@ from monai_ddp_ext.compat import ignite as ignite_compat
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.events import add_first, add_last, attached
 from monai_ddp_ext.handlers.exact_validation import ExactValidation
-from monai_ddp_ext.launch import attempt, beat
+from monai_ddp_ext.launch import attempt, heartbeat
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class ResilienceHandler:
                 'Pass it: ResilienceHandler(..., state={"network": network, "optimizer": optimizer}).'
             )
         self._signature = signature(self._engines, self._objects)
-        self._resumed = collectives.from_first(self._find_checkpoint() if collectives.rank() == 0 else None)
+        self._resumed = collectives.broadcast_object(self._find_checkpoint() if collectives.rank() == 0 else None)
         for saver in guard_savers(self._engines, self._checkpoints):
             if collectives.rank() == 0:
                 saver.recall()
@@ -97,7 +97,9 @@ class ResilienceHandler:
                 ExactValidation().attach(engine)
         stoppers = [handler for handler in attached(self._engines, EarlyStopHandler) if not handler.epoch_level]
         validates_midway = any(not handler.epoch_level for handler in attached([trainer], ValidationHandler))
-        if any(collectives.from_all(bool(stoppers or validates_midway or attached([trainer], TerminateOnNan)))):
+        if any(
+            collectives.all_gather_object(bool(stoppers or validates_midway or attached([trainer], TerminateOnNan)))
+        ):
             trainer.add_event_handler(Events.ITERATION_COMPLETED, _stop_together)
         add_first(trainer, Events.EPOCH_COMPLETED, self._check_weights)
         # Last: after the app has loaded its starting weights, and after it has validated and stepped its scheduler.
@@ -124,7 +126,7 @@ class ResilienceHandler:
         if checkpoint is None:
             # The starting weights go into the seed, so that training a model further draws new crops.
             weights = next(self._parameters(), torch.zeros(1)).detach().flatten()[:1024]
-            self._seed = collectives.from_first(torch.initial_seed() + zlib.crc32(str(weights.tolist()).encode()))
+            self._seed = collectives.broadcast_object(torch.initial_seed() + zlib.crc32(str(weights.tolist()).encode()))
             self._save(trainer)
             return
         for name, held in self._objects.items():
@@ -167,7 +169,7 @@ class ResilienceHandler:
     def _save(self, trainer: Engine) -> None:
         if collectives.rank() != 0:
             return
-        beat("save")
+        heartbeat("save")
         content = {
             "epoch": trainer.state.epoch,
             "epoch_length": trainer.state.epoch_length,
@@ -182,7 +184,7 @@ class ResilienceHandler:
     def _finish(self) -> None:
         if collectives.rank() == 0:
             self._checkpoints.write_note("finished", {"job": _job()})
-        beat("done")
+        heartbeat("done")
 
 
 def _job() -> str | None:
@@ -190,9 +192,9 @@ def _job() -> str | None:
 
 
 def _beat(phase: str) -> None:
-    beat(phase)
+    heartbeat(phase)
 
 
 def _stop_together(trainer: Engine) -> None:
-    if any(collectives.from_all(bool(trainer.should_terminate))) and not trainer.should_terminate:
+    if any(collectives.all_gather_object(bool(trainer.should_terminate))) and not trainer.should_terminate:
         trainer.terminate()

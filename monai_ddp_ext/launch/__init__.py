@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from monai_ddp_ext.launch.worker.heartbeat import attempt, beat
+from monai_ddp_ext.launch.worker.heartbeat import attempt, heartbeat
 
 if TYPE_CHECKING:
     from monai_ddp_ext.diagnose.report import Report
@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from monai_ddp_ext.launch.supervisor import supervise
     from monai_ddp_ext.launch.worker.group import join_group
 
-__all__ = ["Job", "Report", "attempt", "beat", "join_group", "supervise"]
+__all__ = ["Job", "Report", "attempt", "beat", "heartbeat", "join_group", "supervise"]
+
+beat = heartbeat  # its earlier name
 
 # Resolved on first use: every worker imports this package before the user's script.
 _HOMES = {

@@ -108,7 +108,7 @@ def test_workers_get_torchruns_variables(tmp_path):
 
 def test_a_failure_ends_with_its_cause_and_the_logs_are_kept(tmp_path):
     script = write_script(
-        tmp_path, "print('hello'); beat('validate')\nif rank: raise KeyError('label')\ntime.sleep(60)"
+        tmp_path, "print('hello'); heartbeat('validate')\nif rank: raise KeyError('label')\ntime.sleep(60)"
     )
     with running(tmp_path, "--nproc-per-node=2", "--tee=3", "--log-dir=logs", "--json", script) as run:
         code, report, output = run.ended()

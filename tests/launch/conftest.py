@@ -13,7 +13,7 @@ from tests.launch.faults import left_behind
 
 PRELUDE = """\
 import os, signal, sys, time
-from monai_ddp_ext.launch import attempt, beat
+from monai_ddp_ext.launch import attempt, heartbeat
 rank = int(os.environ["RANK"])
 """
 GROUP = """\

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from monai_ddp_ext.launch import beat
+from monai_ddp_ext.launch import heartbeat
 
 folder, fault, victim, moment, beats = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), sys.argv[4], sys.argv[5]
 rank = int(os.environ["RANK"])
@@ -18,7 +18,7 @@ rank = int(os.environ["RANK"])
 
 def reach(now, phase=None):
     if phase and beats == "beats":
-        beat(phase)
+        heartbeat(phase)
     if now != moment or rank != victim:
         return
     (folder / "struck").write_text(str(time.time()))

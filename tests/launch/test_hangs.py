@@ -20,7 +20,7 @@ def test_long_work_of_any_kind_is_no_hang(attempts):
         def hold_the_lock():
             sum(range(10**8))
         for work in (lambda: for_a_while(int), lambda: for_a_while(write), compute_in_child, hold_the_lock):
-            beat("validate")
+            heartbeat("validate")
             if rank == 0: work()
             dist.barrier()
         for _ in range(8):  # idle, silent and without beats, but stepping
@@ -108,7 +108,7 @@ def test_an_idle_script_is_left_alone_without_a_timeout(attempts, timeout):
 
 @pytest.mark.extended
 def test_missed_beats_end_a_job_without_a_timeout(attempts):
-    verdict = attempts("beat('train'); time.sleep(200 * rank); dist.barrier()", group=True)
+    verdict = attempts("heartbeat('train'); time.sleep(200 * rank); dist.barrier()", group=True)
     assert (verdict.cause, verdict.rank) == ("hang", 1)
 
 

@@ -54,7 +54,7 @@ def test_both_nodes_restart_after_a_crash_and_finish(tmp_path, meeting):
 def test_both_nodes_name_a_hang_and_then_an_error_on_one_of_them(tmp_path):
     body = """
         if rank == 3: os.kill(os.getpid(), signal.SIGSTOP) if attempt() == 0 else {}["label"]
-        while rank != 0: time.sleep(0.1); beat("train")
+        while rank != 0: time.sleep(0.1); heartbeat("train")
     """
     flags = ["--nproc-per-node=2", "--max-restarts=5", "--hang-timeout=1"]
     with two_nodes(tmp_path, c10d, *flags, write_script(tmp_path, body)) as nodes:

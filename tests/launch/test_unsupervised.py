@@ -38,7 +38,7 @@ def test_a_bundle_trains_on_one_worker(tmp_path):
 @pytest.mark.parametrize(
     ("body", "summary", "evidence"),
     [
-        ("beat('validate'); {}['label']", "a Python error", "KeyError: 'label'"),
+        ("heartbeat('validate'); {}['label']", "a Python error", "KeyError: 'label'"),
         ("import ctypes; ctypes.string_at(0)", "crashed with SIGSEGV", "ctypes.string_at(0)"),
     ],
 )

@@ -7,7 +7,7 @@ import zipapp
 
 import pytest
 
-from monai_ddp_ext.launch import attempt, beat
+from monai_ddp_ext.launch import attempt, heartbeat
 
 PORTRAIT = """
 import json, os, sys
@@ -43,7 +43,7 @@ def test_classes_of_the_script_can_be_pickled_and_sent_to_spawned_processes(atte
         class Case:
             pass
         def load(case):
-            beat("train")  # it has our variables but not our socket
+            heartbeat("train")  # it has our variables but not our socket
             return case
         if __name__ == "__main__":
             atexit.register(lambda: pickle.dumps(Case()) and open("pickled_at_exit", "w").close())
@@ -71,11 +71,13 @@ def test_a_program_that_is_not_python_is_supervised_too(attempts):
 
 
 def test_the_last_phase_is_known_even_after_sigkill(attempts):
-    attempts("for phase in ['train'] * 999 + ['save']: beat(phase)\nos.kill(os.getpid(), signal.SIGKILL)", workers=1)
+    attempts(
+        "for phase in ['train'] * 999 + ['save']: heartbeat(phase)\nos.kill(os.getpid(), signal.SIGKILL)", workers=1
+    )
     assert (attempts.outcome.records[0].phase, attempts.outcome.records[0].beats) == ("save", 1000)
 
 
 def test_unsupervised_code_is_on_its_first_attempt(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "2")
-    beat("train")
+    heartbeat("train")
     assert attempt() == 0

@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_MESSAGES = 0.2
 _count, _phase, _next_message = 0, "", 0.0
 
 
-def beat(phase: str) -> None:
+def heartbeat(phase: str) -> None:
     """Report progress, once a step, in a phase such as "train", "validate" or "save". Does nothing unsupervised.
 
     After the phase "done", no more beats are expected.

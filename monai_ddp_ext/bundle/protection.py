@@ -21,9 +21,8 @@ from monai_ddp_ext.bundle import shape
 from monai_ddp_ext.bundle.config import Config, get, is_expression, origin, target, walk
 from monai_ddp_ext.bundle.shape import OURS
 from monai_ddp_ext.compat import monai as monai_compat
-from monai_ddp_ext.devices.ranks import DEVICE
 from monai_ddp_ext.launch import join_group
-from monai_ddp_ext.tracking.writer.store import STORE_POLICY
+from monai_ddp_ext.variables import DEVICE, STORE_POLICY
 
 _PARTS = "ddp_ext_parts"
 _ENGINES = "monai_ddp_ext.bundle.engines"

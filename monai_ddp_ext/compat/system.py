@@ -4,7 +4,8 @@ import os
 import time
 from pathlib import Path
 
-SUPERVISION = "MONAI_DDP_SUPERVISION"
+from monai_ddp_ext.variables import SUPERVISION
+
 IS_WINDOWS = os.name == "nt"
 RENAMES_OPEN_FILES = not IS_WINDOWS
 

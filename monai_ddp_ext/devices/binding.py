@@ -7,7 +7,8 @@ import threading
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from monai_ddp_ext.devices.ranks import DEVICE, device_index
+from monai_ddp_ext.devices.ranks import device_index
+from monai_ddp_ext.variables import DEVICE
 
 if TYPE_CHECKING:
     import torch

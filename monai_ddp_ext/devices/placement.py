@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from monai_ddp_ext.compat.system import why_unsupervised
 from monai_ddp_ext.devices.gpus import MASK, ORDER, Gpu
-from monai_ddp_ext.devices.ranks import BACKEND, DEVICE
+from monai_ddp_ext.variables import BACKEND, DEVICE
 
 
 @dataclass(frozen=True)

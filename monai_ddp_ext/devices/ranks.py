@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 from monai_ddp_ext.devices.gpus import MASK
 from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.variables import DEVICE
 
 # Set by our supervisor: "cpu"; "cuda", the GPU at the local rank; or "own", the only one that the worker sees.
-DEVICE = "MONAI_DDP_DEVICE"
-BACKEND = "MONAI_DDP_BACKEND"
 
 _SCHEDULER_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 

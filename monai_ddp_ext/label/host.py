@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from functools import cache
 
 from monai_ddp_ext.errors import DDPExtError, UsageError
+from monai_ddp_ext.variables import SERVER_MASK
 
-_SERVER_MASK = "MONAI_DDP_SERVER_MASK"
 _MASK = "CUDA_VISIBLE_DEVICES"
 
 
@@ -25,15 +25,15 @@ def _in_training_process() -> bool:
 def remember_gpu_mask() -> None:
     """In the server, keep its GPU mask for its training processes, in which it writes `gpus` over that mask."""
     if not _in_training_process():
-        os.environ[_SERVER_MASK] = json.dumps(os.environ.get(_MASK))
+        os.environ[SERVER_MASK] = json.dumps(os.environ.get(_MASK))
 
 
 @cache
 def reclaim_gpu_mask() -> str | None:
     """In a training process, put the server's mask back, and return the `gpus` that had replaced it."""
-    if not (_in_training_process() and _SERVER_MASK in os.environ):
+    if not (_in_training_process() and SERVER_MASK in os.environ):
         return None
-    outer, gpus = json.loads(os.environ[_SERVER_MASK]), os.environ.pop(_MASK, None)
+    outer, gpus = json.loads(os.environ[SERVER_MASK]), os.environ.pop(_MASK, None)
     if outer is not None:
         os.environ[_MASK] = outer
     return gpus if gpus != outer else None

@@ -29,8 +29,8 @@ from monai_ddp_ext.label.request import PLACEMENT, checked_numbers, fit_to_cases
 from monai_ddp_ext.launch import join_group
 from monai_ddp_ext.options import Options
 from monai_ddp_ext.tracking.prepare import prepare_store
-from monai_ddp_ext.tracking.writer.store import STORE_POLICY
 from monai_ddp_ext.training.continuation import continue_or_clear
+from monai_ddp_ext.variables import STORE_POLICY
 
 logger = logging.getLogger(__name__)
 

@@ -16,6 +16,7 @@ from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.launch import processes, protocol
 from monai_ddp_ext.launch.job import Job
 from monai_ddp_ext.launch.stopping import StopRequests
+from monai_ddp_ext.variables import JOB_MARK
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class AgentLink:
 
     def __init__(self, job: Job, env: dict[str, str]) -> None:
         self._mark = uuid.uuid4().hex
-        marks = f"{os.environ.get(protocol.JOB_MARK, '')} {self._mark}".strip()  # a worker may supervise a job itself
+        marks = f"{os.environ.get(JOB_MARK, '')} {self._mark}".strip()  # a worker may supervise a job itself
         ours, theirs = socket.socketpair()
         ours.settimeout(None)
         theirs.settimeout(None)
@@ -38,7 +39,7 @@ class AgentLink:
         with theirs, open(read_end, "rb"):
             self._process = subprocess.Popen(
                 [*protocol.python_command("monai_ddp_ext.launch.agent.main"), *map(str, arguments)],
-                env={**env, protocol.JOB_MARK: marks},
+                env={**env, JOB_MARK: marks},
                 cwd=job.cwd,
                 pass_fds=[theirs.fileno(), read_end, self._lifeline],
                 start_new_session=True,

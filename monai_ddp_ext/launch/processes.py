@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 
-from monai_ddp_ext.launch.protocol import JOB_MARK
+from monai_ddp_ext.variables import JOB_MARK
 
 _PR_SET_CHILD_SUBREAPER = 36
 

@@ -8,13 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-CHANNEL = "MONAI_DDP_CHANNEL"
-STATE_DIR = "MONAI_DDP_STATE_DIR"
-JOB_MARK = "MONAI_DDP_JOB"
-SETUP = "MONAI_DDP_SETUP"
-# Without supervision: the file that takes the place of the socket, and the process that the worker must not outlive.
-MESSAGE_FILE = "MONAI_DDP_MESSAGE_FILE"
-PARENT = "MONAI_DDP_PARENT"
+from monai_ddp_ext.variables import CHANNEL
+
 LARGEST_MESSAGE = 2**17
 
 Message = dict[str, Any]

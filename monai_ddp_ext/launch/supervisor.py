@@ -15,12 +15,13 @@ from monai_ddp_ext.diagnose.job.records import Outcome
 from monai_ddp_ext.diagnose.job.root_cause import Verdict, root_cause, stopped
 from monai_ddp_ext.diagnose.preflight import cheap_checks
 from monai_ddp_ext.diagnose.report import Attempt, Report
-from monai_ddp_ext.launch import protocol, retry
+from monai_ddp_ext.launch import retry
 from monai_ddp_ext.launch.agent_process import PAUSE_AFTER_SIGNAL, AgentLink
 from monai_ddp_ext.launch.job import Job
 from monai_ddp_ext.launch.state_dir import StateDir
 from monai_ddp_ext.launch.stopping import StopRequests
 from monai_ddp_ext.launch.unsupervised import Unsupervised
+from monai_ddp_ext.variables import SETUP, STATE_DIR
 
 logger = logging.getLogger(__name__)
 
@@ -105,11 +106,11 @@ def _what_next(
 
 
 def environment(job: Job, folder: Path) -> dict[str, str]:
-    env = {**os.environ, **job.env, protocol.STATE_DIR: str(folder)}
+    env = {**os.environ, **job.env, STATE_DIR: str(folder)}
     if job.placement.workers > 1:
         env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
     if job.setup:
-        env[protocol.SETUP] = job.setup
+        env[SETUP] = job.setup
     return env
 
 

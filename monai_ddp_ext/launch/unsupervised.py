@@ -28,6 +28,7 @@ from monai_ddp_ext.launch import processes, protocol
 from monai_ddp_ext.launch.job import Job
 from monai_ddp_ext.launch.ranks import NodeRanks, worker_variables
 from monai_ddp_ext.launch.stopping import StopRequests
+from monai_ddp_ext.variables import JOB_MARK, MESSAGE_FILE, PARENT
 
 logger = logging.getLogger(__name__)
 
@@ -82,9 +83,9 @@ class Unsupervised:
         if env.get(MASK) == "":
             env[MASK] = "-1"  # Windows takes an empty variable for none.
         return env | {
-            protocol.JOB_MARK: f"{env.get(protocol.JOB_MARK, '')} {self._mark}".strip(),
-            protocol.MESSAGE_FILE: str(messages),
-            protocol.PARENT: str(os.getpid()),
+            JOB_MARK: f"{env.get(JOB_MARK, '')} {self._mark}".strip(),
+            MESSAGE_FILE: str(messages),
+            PARENT: str(os.getpid()),
             "TORCHELASTIC_USE_AGENT_STORE": "False",
             "USE_LIBUV": "0",  # torch for Windows is built without it.
         }
@@ -129,7 +130,7 @@ def _say_what_is_missing() -> None:
 
 def end_with_parent() -> None:
     """In the worker. An orphan would go on writing to a folder whose lock has been freed."""
-    parent = psutil.Process(int(os.environ.pop(protocol.PARENT)))
+    parent = psutil.Process(int(os.environ.pop(PARENT)))
 
     def watch() -> None:
         with suppress(psutil.Error):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from monai_ddp_ext.compat.system import SUPERVISION
+from monai_ddp_ext.variables import SUPERVISION
 from tests.bundle.test_run import BOTH, call
 from tests.bundle.tissue import copy_bundle
 from tests.label.hosting import TinyServer

@@ -19,10 +19,10 @@ from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.handlers.mlflow.system import SystemSampler
 from monai_ddp_ext.handlers.mlflow.values import MAX_ELEMENTS, Number, metric_key, numbers, whole_step
 from monai_ddp_ext.launch import attempt
-from monai_ddp_ext.launch.protocol import JOB_MARK, STATE_DIR
 from monai_ddp_ext.tracking.writer.spool import Batch, Header, Point, Status, find_spools, job_home, now, user_home
 from monai_ddp_ext.tracking.writer.store import store_path, usable_uri
 from monai_ddp_ext.tracking.writer.writer import Entry, Writer
+from monai_ddp_ext.variables import JOB_MARK, STATE_DIR
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import IO
 
-from monai_ddp_ext.devices.ranks import BACKEND
 from monai_ddp_ext.diagnose.job.frames import Frame, frames_in, is_in_collective
 from monai_ddp_ext.diagnose.job.hangs import Sighting
 from monai_ddp_ext.diagnose.job.records import Raised, WorkerRecord
@@ -23,6 +22,7 @@ from monai_ddp_ext.launch.agent.activity import Activity
 from monai_ddp_ext.launch.agent.output import ErrorStream
 from monai_ddp_ext.launch.worker import stack_reporter
 from monai_ddp_ext.launch.worker.heartbeat import DONE
+from monai_ddp_ext.variables import BACKEND, CHANNEL
 
 _BULK_BYTES = 2**20
 
@@ -43,7 +43,7 @@ class Child:
         try:
             self.process = subprocess.Popen(
                 argv,
-                env={**env, protocol.CHANNEL: protocol.address(theirs)},
+                env={**env, CHANNEL: protocol.address(theirs)},
                 stdout=stdout,
                 stderr=stderr.write_end,
                 pass_fds=(theirs.fileno(), lifeline),

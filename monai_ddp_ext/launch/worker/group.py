@@ -5,8 +5,8 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from monai_ddp_ext.devices import worker_device
-from monai_ddp_ext.devices.ranks import BACKEND
 from monai_ddp_ext.launch.worker import heartbeat
+from monai_ddp_ext.variables import BACKEND
 
 if TYPE_CHECKING:
     import torch

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from monai_ddp_ext.launch import protocol
+from monai_ddp_ext.variables import JOB_MARK, MESSAGE_FILE
 
 DONE = "done"
 _SECONDS_BETWEEN_MESSAGES = 0.2
@@ -30,12 +31,12 @@ def heartbeat(phase: str) -> None:
 
 def attempt() -> int:
     """How often this job has been restarted: 0 on the first try, and unsupervised."""
-    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0) if protocol.JOB_MARK in os.environ else 0
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT") or 0) if JOB_MARK in os.environ else 0
 
 
 def message_file() -> Path | None:
     """Where a worker without supervision leaves its phase and its error, for the report."""
-    return Path(os.environ[protocol.MESSAGE_FILE]) if protocol.MESSAGE_FILE in os.environ else None
+    return Path(os.environ[MESSAGE_FILE]) if MESSAGE_FILE in os.environ else None
 
 
 @cache

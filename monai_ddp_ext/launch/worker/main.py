@@ -17,6 +17,7 @@ from types import ModuleType, TracebackType
 
 from monai_ddp_ext.launch import protocol
 from monai_ddp_ext.launch.worker import heartbeat, stack_reporter
+from monai_ddp_ext.variables import DEVICE, SETUP
 
 
 def main() -> None:
@@ -73,13 +74,13 @@ def _run(argv: list[str]) -> None:
 
 
 def _prepare() -> None:
-    if setup := os.environ.pop(protocol.SETUP, None):
+    if setup := os.environ.pop(SETUP, None):
         from monai_ddp_ext.devices import worker_device
 
         worker_device()
         module, _, function = setup.partition(":")
         getattr(import_module(module), function)()
-    elif os.environ.get("MONAI_DDP_DEVICE") in ("cuda", "own"):
+    elif os.environ.get(DEVICE) in ("cuda", "own"):
         from monai_ddp_ext.devices.deferred import bind_when_cuda_starts
 
         bind_when_cuda_starts()

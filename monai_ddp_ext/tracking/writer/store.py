@@ -6,8 +6,7 @@ from pathlib import Path
 from monai_ddp_ext.compat import mlflow as mlflow_compat
 from monai_ddp_ext.tracking.filestore import layout
 from monai_ddp_ext.tracking.migrate import database
-
-STORE_POLICY = "MONAI_DDP_STORE"  # a door tells its workers' handlers what the user allowed
+from monai_ddp_ext.variables import STORE_POLICY
 
 _moved: dict[str, str] = {}  # refused file stores, and the databases that this process has moved them to
 

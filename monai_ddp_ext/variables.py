@@ -1,0 +1,21 @@
+"""The names of all our environment variables. Only `SUPERVISION` is for users."""
+
+SUPERVISION = "MONAI_DDP_SUPERVISION"  # "off" trains on one worker, as on Windows
+
+# From the supervisor to its workers.
+CHANNEL = "MONAI_DDP_CHANNEL"  # the inherited socket for messages
+JOB_MARK = "MONAI_DDP_JOB"  # finds every process of a job, however it was started
+SETUP = "MONAI_DDP_SETUP"  # "module:function", to call before the script
+STATE_DIR = "MONAI_DDP_STATE_DIR"
+DEVICE = "MONAI_DDP_DEVICE"
+BACKEND = "MONAI_DDP_BACKEND"
+# Without supervision: the file that takes the place of the socket, and the process that the worker must not outlive.
+MESSAGE_FILE = "MONAI_DDP_MESSAGE_FILE"
+PARENT = "MONAI_DDP_PARENT"
+
+# From `run_training` to its workers.
+SPEC = "MONAI_DDP_SPEC"  # the file that describes the training
+SEED = "MONAI_DDP_SEED"  # for a script that seeds nothing itself
+STORE_POLICY = "MONAI_DDP_STORE"  # what the user allows to be done to an MLflow store
+
+SERVER_MASK = "MONAI_DDP_SERVER_MASK"  # a MONAI Label server's own CUDA_VISIBLE_DEVICES, which a request overwrites

@@ -15,6 +15,7 @@ import tempfile
 import time
 import traceback
 import zlib
+from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from monai_ddp_ext.bundle import engines  # noqa: F401 (imported once, before fo
 from monai_ddp_ext.bundle.arguments import Arguments
 from monai_ddp_ext.bundle.training import BundleTraining
 from monai_ddp_ext.bundle.worker import work
+from monai_ddp_ext.training.context import WorkerContext
 
 PATIENCE = 900
 
@@ -52,7 +54,7 @@ def worker(training, rank, port, folder):
 
     Trainer.run = watched
     try:
-        work(training.arguments, training.options, training.folder)
+        work(training.arguments, replace(WorkerContext.inherited(training.folder), options=training.options))
     except Exception as error:
         traceback.print_exc()
         while error.__cause__:

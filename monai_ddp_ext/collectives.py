@@ -1,8 +1,11 @@
 """The collectives that handlers use, which also work without a process group."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+
+from monai_ddp_ext.errors import DDPExtError
 
 T = TypeVar("T")
 
@@ -29,3 +32,22 @@ def all_gather_object(value: T) -> list[T]:
     if size() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def on_rank_0(function: Callable[[], T]) -> T:
+    """Call `function` on rank 0. Every rank gets its value, or raises its `DDPExtError` or `FloatingPointError`."""
+    outcome: Any = None
+    if rank() == 0:
+        try:
+            outcome = function()
+        except (DDPExtError, FloatingPointError) as error:
+            broadcast_object(error)
+            raise
+    if isinstance(outcome := broadcast_object(outcome), Exception):
+        raise outcome
+    return outcome
+
+
+def on_every_rank(items: list[T]) -> list[T]:
+    """As many of `items` as every rank has. A script may validate on rank 0 alone."""
+    return items[: min(all_gather_object(len(items)))]

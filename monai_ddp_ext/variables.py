@@ -14,7 +14,7 @@ MESSAGE_FILE = "MONAI_DDP_MESSAGE_FILE"
 PARENT = "MONAI_DDP_PARENT"
 
 # From `run_training` to its workers.
-SPEC = "MONAI_DDP_SPEC"  # the file that describes the training
+SPEC = "MONAI_DDP_SPEC"  # the `WorkerContext`, as JSON
 SEED = "MONAI_DDP_SEED"  # for a script that seeds nothing itself
 STORE_POLICY = "MONAI_DDP_STORE"  # what the user allows to be done to an MLflow store
 

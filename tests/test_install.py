@@ -75,7 +75,7 @@ def test_the_overlay_trains_from_an_install(tmp_path, source):
     (install(tmp_path, source) / "tests").symlink_to(ROOT / "tests")
     files = [*toy.write(tmp_path, toy.nested(tmp_path)), output(tmp_path, "monai-ddp", "bundle", "overlay")]
     output(tmp_path, *toy.TORCHRUN, "--config_file", list(map(str, files)))
-    assert (tmp_path / "eval" / "ddp_ext" / "resume" / "finished.json").is_file()
+    assert '"status": "completed"' in (tmp_path / "eval" / "ddp_ext" / "training.json").read_text()
 
 
 def test_no_requirement_would_change_a_version_that_monai_label_has():

@@ -12,8 +12,9 @@ from monai.apps.auto3dseg import BundleAlgo, export_bundle_algo_history
 from monai.bundle import ConfigParser
 from monai.utils import AlgoKeys
 
-from monai_ddp_ext.auto3dseg import ensembling, record, templates
+from monai_ddp_ext.auto3dseg import ensembling, templates
 from monai_ddp_ext.auto3dseg.command import Command
+from monai_ddp_ext.auto3dseg.fingerprint import unfinished
 from monai_ddp_ext.auto3dseg.inversion import inverting_geometry_only
 from monai_ddp_ext.auto3dseg.placement import merged, place
 from monai_ddp_ext.auto3dseg.settings import parse_settings, split_params
@@ -22,6 +23,7 @@ from monai_ddp_ext.compat import monai as monai_compat
 from monai_ddp_ext.devices import inventory, within_reach
 from monai_ddp_ext.errors import TrainingFailed, UsageError
 from monai_ddp_ext.options import Options
+from monai_ddp_ext.training.record import RECORD_FILE
 
 FORMAT = 1
 _STATE_KEY = "ddp_ext"
@@ -79,10 +81,10 @@ class SupervisedAlgo(BundleAlgo):
     def get_score(self, *args: Any, **kwargs: Any) -> Any:
         """MONAI takes an algo for trained if this returns, and a crash leaves scores in `progress.yaml`."""
         self._need_template()
-        for state_dir in record.unfinished(Path(self.output_path)):
+        for state_dir in unfinished(Path(self.output_path)):
             raise TrainingFailed(
                 f"The training in {self.output_path} did not finish, so it has no score. Train it again, or to use "
-                f"it as it is, remove {state_dir / record.FILE}."
+                f"it as it is, remove {state_dir / RECORD_FILE}."
             )
         return super().get_score(*args, **kwargs)
 
@@ -137,7 +139,7 @@ class SupervisedAlgo(BundleAlgo):
 
     def _become(self, template: Path) -> None:
         target: type = self._target or type(self)
-        self.__class__ = _grafted(target, templates.stock_class(template))
+        self.__class__ = _subclass(target, templates.stock_class(template))
 
     # MONAI 1.6 saves `state_dict` and the class's name. MONAI 1.5 pickles.
 
@@ -174,6 +176,6 @@ class SupervisedAlgo(BundleAlgo):
 
 
 @cache
-def _grafted(target: type, stock: type) -> type:
+def _subclass(target: type, stock: type) -> type:
     """Named as `target`, which is what MONAI saves."""
     return type(target.__name__, (target, stock), {"__module__": target.__module__, "_target": target})

@@ -1,4 +1,4 @@
-"""Run one of an algo's scripts under the supervisor."""
+"""One of an algo's scripts as a `Training`."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,14 +9,19 @@ from monai.bundle import ConfigParser
 
 from monai_ddp_ext.atomic import PARTIAL_SUFFIX
 from monai_ddp_ext.auto3dseg.command import Command
+from monai_ddp_ext.auto3dseg.fingerprint import (
+    SEARCH,
+    configs_fingerprint,
+    request_fingerprint,
+    state_dir_of,
+    unfinished,
+)
 from monai_ddp_ext.auto3dseg.memory import usable_memory
-from monai_ddp_ext.auto3dseg.plan import Plan
-from monai_ddp_ext.auto3dseg.record import SEARCH, Record, configs_digest, request_digest, state_dir_of, unfinished
 from monai_ddp_ext.devices import Placement
-from monai_ddp_ext.launch import Job, supervise
-from monai_ddp_ext.options import Options, StorePolicy
-from monai_ddp_ext.tracking.prepare import prepare_store
-from monai_ddp_ext.tracking.writer.closing import forget_runs
+from monai_ddp_ext.options import Options
+from monai_ddp_ext.training.fingerprint import Fingerprint, changes
+from monai_ddp_ext.training.record import TrainingRecord
+from monai_ddp_ext.training.run import OwnCheckpoints, Training, run_training
 
 # Prints as Auto3DSeg's own lines do, in a script that has not set up logging.
 logger = get_logger(__name__)
@@ -31,58 +36,62 @@ def run_script(
         TrainingFailed: the script did not finish.
     """
     state_dir, config = state_dir_of(folder, command), command.config()
-    title = f"{folder.name} ({command.script.name})"
+    title, is_search = f"{folder.name} ({command.script.name})", state_dir.name == SEARCH
+    request, results = request_fingerprint(command, config), _results(folder)
+    if is_search and options.resume == "auto" and _search_is_done(folder, state_dir, request):
+        logger.info("%s: kept from the unfinished training, which had completed it.", title)
+        return
+
+    def start(resumes: bool) -> None:
+        if resumes:
+            logger.info("%s: continuing the unfinished training. Set resume to never to start anew.", title)
+        if not is_search:
+            on_start()
+        logger.info("%s: %s.", title, placement)
+
+    def end() -> bool:
+        record = TrainingRecord.read(state_dir) or TrainingRecord()
+        record.fingerprint |= configs_fingerprint(folder)
+        with suppress(OSError):  # on a full disk, the training's own failure says more
+            for cut_short in folder.glob(f"*/.*{PARTIAL_SUFFIX}"):
+                cut_short.unlink()
+            record.write(state_dir)
+        return bool(record.saved) or _results(folder) != results
+
     sizes = usable_memory(placement.gpus)
     tightest = (min(size.free for size in sizes), min(size.total for size in sizes)) if sizes else None
-    job = Job(
+    training = Training(
         command.argv,
-        placement,
         state_dir,
-        max_restarts=options.max_restarts,
-        hang_timeout=options.hang_timeout,
-        env=Plan(str(folder), options.mode, options.store, tightest).environment(),
-        setup="monai_ddp_ext.auto3dseg.worker:prepare",
+        options.model_copy(update={"resume": "never"}) if is_search else options,
+        placement,
+        fingerprint=request | configs_fingerprint(folder),
+        tracking_uri=None if is_search else _setting(config, "mlflow_tracking_uri"),
+        experiment=_setting(config, "mlflow_experiment_name"),
+        name=title,
+        elsewhere="use another work_dir",
+        own_checkpoints=OwnCheckpoints(start, end),
+        extra={"algo_folder": str(folder), "memory": tightest},
+        job={"setup": "monai_ddp_ext.auto3dseg.worker:prepare"},
     )
-
-    record = Record(request_digest(command, config), configs_digest(folder))
-    earlier = Record.read(state_dir) if options.resume == "auto" else None
-    if state_dir.name == SEARCH:
-        goes_on = any(training.configs == record.configs for training in unfinished(folder).values())
-        if goes_on and earlier and earlier.finished and earlier.request == record.request:
-            logger.info("%s: kept from the unfinished training, which had completed it.", title)
-            return
-    else:
-        _prepare_store(config, options.store)
-        if earlier and earlier.saved and not earlier.finished:
-            if (earlier.request, earlier.configs) == (record.request, record.configs):
-                logger.info("%s: continuing the unfinished training. Set resume to never to start anew.", title)
-                record = earlier
-            else:
-                logger.info("%s: starting anew, as the unfinished training had other cases or settings.", title)
-    # Also before a continuation: that finds its run again, if it has one, by the record.
-    forget_runs(state_dir)
-    record.write(state_dir)
-    if state_dir.name != SEARCH:
-        on_start()
-
-    logger.info("%s: %s.", title, placement)
-    report = supervise(job)
-    record = Record.read(state_dir) or record
-    record.finished, record.configs = report.status == "finished", configs_digest(folder)
-    try:
-        for cut_short in folder.glob(f"*/.*{PARTIAL_SUFFIX}"):
-            cut_short.unlink()
-        record.write(state_dir)
-    finally:  # on a full disk, the training's own failure says more
-        report.raise_unless_finished()
+    report = run_training(training).report
+    report.raise_unless_finished()
     logger.info("%s: %s", title, report.message())
 
 
-def _prepare_store(config: ConfigParser, policy: StorePolicy) -> None:
-    """Before any worker waits for it. The workers see to a store that only the script names."""
-    uri = experiment = None
+def _search_is_done(folder: Path, state_dir: Path, request: Fingerprint) -> bool:
+    """Whether the unfinished training, which is about to be continued, had completed this very search."""
+    search, configs = TrainingRecord.read(state_dir), configs_fingerprint(folder)
+    goes_on = any(not changes(training.fingerprint, configs) for training in unfinished(folder).values())
+    return bool(goes_on and search and search.status == "completed" and not changes(search.fingerprint, request))
+
+
+def _results(folder: Path) -> dict[Path, int]:
+    """For a template that saves its model without `torch.save`: MONAI reads its score from `progress.yaml`."""
+    return {path: path.stat().st_mtime_ns for name in ("progress.yaml", "*.pt*") for path in folder.glob(f"*/{name}")}
+
+
+def _setting(config: ConfigParser, key: str) -> str | None:
     with suppress(Exception):  # the script meets the same error, and reports it
-        uri = config.get_parsed_content("mlflow_tracking_uri", default=None)
-        experiment = config.get_parsed_content("mlflow_experiment_name", default=None)
-    if uri:
-        prepare_store(str(uri), policy, experiment and str(experiment))
+        return str(config.get_parsed_content(key, default=None) or "") or None
+    return None

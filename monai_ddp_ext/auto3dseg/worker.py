@@ -12,26 +12,27 @@ import torch
 from monai_ddp_ext.atomic import replacing
 from monai_ddp_ext.auto3dseg.command import Command
 from monai_ddp_ext.auto3dseg.distribution import take_over_distribution
+from monai_ddp_ext.auto3dseg.fingerprint import configs_fingerprint
 from monai_ddp_ext.auto3dseg.heartbeat import Heartbeat
 from monai_ddp_ext.auto3dseg.inversion import invert_geometry_only
-from monai_ddp_ext.auto3dseg.plan import Plan
-from monai_ddp_ext.auto3dseg.record import Record, configs_digest, state_dir_of
+from monai_ddp_ext.auto3dseg.nan import NanWatch
 from monai_ddp_ext.auto3dseg.restart import Restart, plan_restart, with_settings
 from monai_ddp_ext.auto3dseg.torch_view import show_to, torch_views
 from monai_ddp_ext.auto3dseg.tracker import Tracker
 from monai_ddp_ext.devices import worker_device
-from monai_ddp_ext.launch import attempt
+from monai_ddp_ext.training.context import WorkerContext
+from monai_ddp_ext.training.record import TrainingRecord
 
 
 def prepare() -> None:
-    plan, command, device = Plan.inherited(), Command.parse(sys.argv), worker_device()
-    folder, rank, pid = Path(plan.algo_folder), int(os.environ["RANK"]), os.getpid()
-    state_dir, config = state_dir_of(folder, command), command.config()
-    record = Record.read(state_dir) or Record(0, 0)
+    context, command, device = WorkerContext.inherited(), Command.parse(sys.argv), worker_device()
+    folder, rank, pid = Path(context.extra["algo_folder"]), int(os.environ["RANK"]), os.getpid()
+    state_dir, config, options = context.state_dir, command.config(), context.options
+    record = TrainingRecord.read(state_dir) or TrainingRecord()
 
     restart = Restart()
-    if attempt() or record.saved:
-        restart = plan_restart(command, config, record.saved)
+    if context.attempt or record.saved:
+        restart = plan_restart(command, config, [folder / _within(folder, name) for name in record.saved])
         if rank == 0:
             restart.keep_best()
             print(restart, flush=True)
@@ -39,33 +40,43 @@ def prepare() -> None:
     sys.argv[:] = with_settings(command, config, settings, state_dir / "restart.json").argv
 
     # Steps that begin again at 0 need a run of their own.
-    suffix = f" (restart {attempt()})" * bool(attempt()) + f" (worker {rank})" * bool(rank)
-    tracker = Tracker(plan.store, suffix, record.run if restart.epoch is not None and rank == 0 else None)
-    if plan.store != "off":
+    suffix = f" (restart {context.attempt})" * bool(context.attempt) + f" (worker {rank})" * bool(rank)
+    tracker = Tracker(options.store, suffix, record.run if restart.epoch is not None and rank == 0 else None)
+    if options.store != "off":
         tracker.install()
 
-    def note(saved: str) -> None:
+    def record_save(path: str) -> None:
         if rank == 0 and os.getpid() == pid:
-            record.saved = [*(other for other in record.saved if other != saved), saved]
-            record.run, record.configs = tracker.state(), configs_digest(folder)
+            name = _within(folder, path)
+            record.saved = [*(other for other in record.saved if other != name), name]
+            record.run = tracker.state()
+            record.fingerprint |= configs_fingerprint(folder)
             record.write(state_dir)
 
-    take_over_distribution(device, plan.mode, tracker.tag)
-    save = _atomic_save(Heartbeat(), note)
-    show_to(folder, torch_views(device, int(os.environ["WORLD_SIZE"]), plan.memory, save))
+    take_over_distribution(device, options.mode, tracker.tag)
+    save = _atomic_save(Heartbeat(), NanWatch() if rank == 0 else None, record_save)
+    show_to(folder, torch_views(device, int(os.environ["WORLD_SIZE"]), context.extra["memory"], save))
     invert_geometry_only()
 
 
-def _atomic_save(heartbeat: Heartbeat, note: Callable[[str], None]) -> Callable[..., None]:
+def _within(folder: Path, name: str) -> str:
+    """Relative to the algo's folder if it lies there, or in a folder of that name: the work folder may have moved."""
+    _, found, inside = Path(name).as_posix().rpartition(f"/{folder.name}/")
+    return inside if found else name
+
+
+def _atomic_save(heartbeat: Heartbeat, nan: NanWatch | None, record_save: Callable[[str], None]) -> Callable[..., None]:
     """`torch.save`, so that a kill leaves the old checkpoint or the whole new one."""
 
     def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         if not isinstance(f, str | os.PathLike) or (os.path.exists(f) and not os.path.isfile(f)):
             return torch.save(obj, f, *args, **kwargs)
+        if nan:
+            nan.check(f"before saving {Path(f).name}")
         heartbeat.send("save")
         with replacing(Path(f).resolve()) as partial, partial.open("wb") as stream:
             torch.save(obj, stream, *args, **kwargs)
-        note(os.path.abspath(f))
+        record_save(os.path.abspath(f))
 
     return save
 

@@ -1,16 +1,14 @@
 """Adapting a parsed config, in a worker, before any of it is evaluated. The bundle's files stay as they are."""
 
 import copy
-import json
 import os
 import random
 import re
 import sys
-import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import ignite.distributed
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -21,7 +19,10 @@ from monai_ddp_ext.bundle import shape
 from monai_ddp_ext.bundle.config import Config, get, is_expression, origin, target, walk
 from monai_ddp_ext.bundle.shape import OURS
 from monai_ddp_ext.compat import monai as monai_compat
-from monai_ddp_ext.launch import join_group
+from monai_ddp_ext.training.context import WorkerContext
+from monai_ddp_ext.training.fingerprint import Fingerprint, checksum
+from monai_ddp_ext.training.record import unfinished_seed
+from monai_ddp_ext.training.settings import settings_of
 from monai_ddp_ext.variables import DEVICE, STORE_POLICY
 
 _PARTS = "ddp_ext_parts"
@@ -43,26 +44,28 @@ def protect(parser: ConfigParser, config_folder: Path | None, folder: Path | Non
     config[OURS].pop("hook", None)
     os.environ[STORE_POLICY] = options.store
     tracking = config[OURS].pop("tracking", {})
-    trainers, evaluators = shape.trainers(config), shape.evaluators(config)
-    folder, identity = folder or shape.state_folder(config, bundle), _identity(config, bundle)
+    trainers, evaluators, validators = shape.trainers(config), shape.evaluators(config), shape.validators(config)
+    context = WorkerContext.inherited(folder or shape.state_folder(config, bundle))
+    context = replace(context, options=options, fingerprint=_fingerprint(config, bundle))
+    if "RANK" in os.environ:
+        _join(context, on_cpu=config.get("device") == "cpu")
+    context = replace(context, seed=_seed_alike(context))
 
     parts: Config = {
         "wrap": _function("monai_ddp_ext.AutoDDP", mode=options.mode),
         "shard": _function("monai_ddp_ext.data.sharding.shard_for_training"),
-        "evaluator": _function(f"{_ENGINES}.protect_evaluator", handlers=tracking.get("validator", [])),
         "store": _function(f"{_ENGINES}.prepare_tracking", policy=options.store),
     }
     config[_PARTS] = parts
     for number in range(len(trainers)):
-        own_folder = folder / f"trainer_{number}" if len(trainers) > 1 else folder
-        # As numbers, since the parser would take a '#' or '@' in a path for its own.
-        places = {"folder": os.fsencode(own_folder).hex(), "bundle": os.fsencode(bundle).hex()}
-        settings = {"identity": identity, "mode": options.mode, "resume": options.resume, **places}
+        own = replace(context, state_dir=context.state_dir / f"trainer_{number}") if len(trainers) > 1 else context
         handlers = copy.deepcopy(tracking.get("trainer", []))
-        parts[f"trainer_{number}"] = _function(f"{_ENGINES}.protect_trainer", handlers=handlers, **settings)
+        parts[f"trainer_{number}"] = _function(f"{_ENGINES}.protect_trainer", handlers=handlers, context=own)
+    for number, key in enumerate(evaluators):
+        settings = {"handlers": copy.deepcopy(tracking.get("validator", [])), "is_validator": key in validators}
+        parts[f"evaluator_{number}"] = _function(f"{_ENGINES}.protect_evaluator", **settings)
 
     if "RANK" in os.environ:
-        _join(on_cpu=config.get("device") == "cpu")
         _use_own_device(parser)
         _use_auto_ddp(parser, options.mode)
     for key, value in list(walk(config)):
@@ -74,32 +77,40 @@ def protect(parser: ConfigParser, config_folder: Path | None, folder: Path | Non
     for number, key in enumerate(trainers):
         _pass_through(parser, origin(config, f"{key}::train_data_loader"), "shard")
         _pass_through(parser, key, f"trainer_{number}")
-    for key in evaluators:
-        _pass_through(parser, key, "evaluator")
+    for number, key in enumerate(evaluators):
+        _pass_through(parser, key, f"evaluator_{number}")
     parser.parse(reset=True)
 
 
-def _identity(config: Config, bundle: Path) -> int:
-    """Changes with the config, the overrides and the bundle's own code."""
+def _fingerprint(config: Config, bundle: Path) -> Fingerprint:
+    """The config with its overrides, and the bundle's own code."""
     settings = {key: value for key, value in config.items() if key not in _INCIDENTAL}
-    code = [zlib.crc32(path.read_bytes()) for path in sorted(bundle.glob("scripts/**/*.py"))]
-    return zlib.crc32(json.dumps([settings, code], skipkeys=True, default=repr).encode())
+    code = {path.relative_to(bundle).as_posix(): checksum(path.read_bytes()) for path in bundle.glob("scripts/**/*.py")}
+    return {"config": settings_of(settings), "code": code}
 
 
-def _join(on_cpu: bool) -> None:
+def _join(context: WorkerContext, on_cpu: bool) -> None:
     """Join the group, and make harmless the calls with which a bundle would do so itself."""
     if on_cpu:
         os.environ.setdefault(DEVICE, "cpu")
-    if join_group().type == "cpu":
+    if context.init_process_group().type == "cpu":
         torch.cuda.set_device = lambda device: None
-    # Or Ignite would join at its first use, with collectives, and that may be in a saver that only rank 0 builds.
-    ignite.distributed.utils.sync()
     join = dist.init_process_group
     dist.init_process_group = lambda *args, **kwargs: None if dist.is_initialized() else join(*args, **kwargs)
-    # A config that splits its cases at random must split them alike on every rank.
-    seed = collectives.broadcast_object(random.getrandbits(32))
+
+
+def _seed_alike(context: WorkerContext) -> int:
+    """A config that splits its cases at random must split them alike on every rank, and again when it is resumed."""
+
+    def choose() -> int:
+        may_resume = context.attempt or context.options.resume == "auto"
+        earlier = unfinished_seed(context.state_dir) if may_resume else None
+        return next(seed for seed in (earlier, context.seed, random.getrandbits(31)) if seed is not None)
+
+    seed = collectives.on_rank_0(choose)
     for seed_with in (random.seed, np.random.seed, torch.manual_seed):
         seed_with(seed)
+    return seed
 
 
 def _use_own_device(parser: ConfigParser) -> None:

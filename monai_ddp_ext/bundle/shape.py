@@ -37,6 +37,11 @@ def evaluators(config: Config) -> list[str]:
     return [key for key, value in walk(config) if _is_engine(value, "Evaluator", "val_data_loader")]
 
 
+def validators(config: Config) -> list[str]:
+    """The evaluators that a `ValidationHandler` runs."""
+    return [origin(config, f"{key}::validator") for key, value in walk(config) if target(value) == "ValidationHandler"]
+
+
 def _is_engine(value: Any, kind: str, loader: str) -> bool:
     return bool(target(value)) and (target(value).endswith(kind) or loader in value) and "_mode_" not in value
 

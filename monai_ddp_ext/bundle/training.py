@@ -1,36 +1,25 @@
-"""One supervised training of a bundle, as the supervising process sees it."""
+"""A bundle's arguments as a `Training`."""
 
 import logging
-import pickle
 import re
-import shutil
-import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from monai_ddp_ext.atomic import write_json
-from monai_ddp_ext.bundle import OVERLAY, receipt, shape
+from monai_ddp_ext.bundle import OVERLAY, shape
 from monai_ddp_ext.bundle.arguments import Arguments
 from monai_ddp_ext.bundle.config import Config, normal, read_config, read_file, references, walk
 from monai_ddp_ext.bundle.shape import OURS
 from monai_ddp_ext.compat.monai import TRACKING_KEYS
 from monai_ddp_ext.devices import Placement, within_reach
-from monai_ddp_ext.diagnose.job.root_cause import Verdict
-from monai_ddp_ext.launch import Job, Report, supervise
-from monai_ddp_ext.lock import locked
+from monai_ddp_ext.launch import Report
 from monai_ddp_ext.options import Options, suggest
+from monai_ddp_ext.training.context import WorkerContext
+from monai_ddp_ext.training.run import Training, run_training
 
 logger = logging.getLogger(__name__)
-
-_NEVER_TRAINED = Verdict(
-    cause="exception",
-    summary="the bundle did not train",
-    rank=None,
-    evidence="Its workers ended without an error, but its trainer never ran to the end.",
-    remedy="Check that the config calls the trainer's run() for at least one epoch, and that nothing exits before.",
-)
 
 
 @dataclass(frozen=True)
@@ -70,32 +59,15 @@ class BundleTraining:
         placement = within_reach(placement)
         if placement.workers > 1:
             shape.check_divisible(self.config)
-        env = dict(env or {})
-        with locked(self.folder, elsewhere), tempfile.TemporaryDirectory(prefix="monai-ddp-") as ours:
-            order, env[receipt.VARIABLE] = Path(ours, "order"), str(Path(ours, "receipt"))
-            order.write_bytes(pickle.dumps((self.arguments, self.options, self.folder)))
-            job = Job(
-                argv=["-m", "monai_ddp_ext.bundle.worker", str(order)],
-                placement=placement,
-                state_dir=self.folder,
-                max_restarts=self.options.max_restarts,
-                hang_timeout=self.options.hang_timeout,
-                env=env,
-            )
-            report = supervise(job)
-            if report.status == "finished":
-                if not (served := receipt.trained(Path(ours, "receipt"))):
-                    return _as_never_trained(report)
-                for checkpoints in served:
-                    shutil.rmtree(checkpoints, ignore_errors=True)
-            return report
+        main, job = partial(_work, self.arguments), {"env": env or {}}
+        training = Training(main, self.folder, self.options, placement, name="the bundle", elsewhere=elsewhere, job=job)
+        return run_training(training).report
 
 
-def _as_never_trained(report: Report) -> Report:
-    report = replace(report, attempts=(*report.attempts[:-1], replace(report.attempts[-1], verdict=_NEVER_TRAINED)))
-    if report.path:
-        write_json(report.path, report.to_dict())
-    return report
+def _work(arguments: Arguments, context: WorkerContext) -> None:
+    from monai_ddp_ext.bundle.worker import work  # Only here, since it imports MONAI.
+
+    work(arguments, context)
 
 
 def _warn_of_idle_overrides(config: Config, keys: list[str], files: list[str]) -> None:

@@ -1,8 +1,7 @@
-"""One worker of a bundle's training: `python -m monai_ddp_ext.bundle.worker ORDER`."""
+"""One worker of a bundle's training."""
 
 import copy
 import logging
-import pickle
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,18 +12,18 @@ from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
 from monai_ddp_ext.bundle.arguments import Arguments
 from monai_ddp_ext.bundle.protection import protect
 from monai_ddp_ext.bundle.shape import OURS, bundle_folder
-from monai_ddp_ext.options import Options
+from monai_ddp_ext.training.context import WorkerContext
 
 
-def work(arguments: Arguments, options: Options, folder: Path) -> None:
+def work(arguments: Arguments, context: WorkerContext) -> None:
     """What `monai.bundle.run` does with the overlay, except that an error in applying it keeps its type."""
     sys.path.insert(1, str(bundle_folder(Path(arguments.files[0]).parent)))  # Tracking already imports `scripts`.
-    named, ours = dict(arguments.workflow), options.model_dump(include={"mode", "store", "resume"})
+    named, ours = dict(arguments.workflow), context.options.model_dump(include={"mode", "store", "resume"})
     if named.get("tracking") == "mlflow":
         named["tracking"], ours["tracking"] = _mlflow_for_any_shape(), {"trainer": [], "validator": []}
     workflow = ConfigWorkflow(arguments.files, **named, **{OURS: ours, **arguments.overrides})
     logging.basicConfig(level=logging.INFO, format="%(asctime)s - %(name)s - %(levelname)s - %(message)s")
-    protect(workflow.parser, workflow.config_root_path, folder)
+    protect(workflow.parser, workflow.config_root_path, context.state_dir)
     workflow.initialize()
     workflow.run()
     workflow.finalize()
@@ -36,7 +35,3 @@ def _mlflow_for_any_shape() -> dict[str, Any]:
     del settings["configs"]["evaluator"]
     lists = {engine: {"id": OURS, "handlers": f"{OURS}::tracking::{engine}"} for engine in ("trainer", "validator")}
     return {**settings, "handlers_id": lists}
-
-
-if __name__ == "__main__":
-    work(*pickle.loads(Path(sys.argv[1]).read_bytes()))

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,11 @@ from monai_ddp_ext.events import attached
 from monai_ddp_ext.launch import heartbeat
 
 
-def guard_savers(engines: Iterable[Engine], checkpoints: Checkpoints) -> list["SafeSaver"]:
-    """Put a `SafeSaver` under each MONAI or Ignite saver of these engines that writes to disk from rank 0."""
+def guard_savers(engines: Iterable[Engine], checkpoints: Checkpoints, check: Callable[[], None]) -> list["SafeSaver"]:
+    """Put a `SafeSaver` under each MONAI or Ignite saver of these engines that writes to disk from rank 0.
+
+    `check` is called before each save, and raises if the network must not be saved.
+    """
     engines = list(engines)
     savers = attached(engines, Checkpoint)
     for saver in attached(engines, CheckpointSaver):
@@ -30,20 +33,20 @@ def guard_savers(engines: Iterable[Engine], checkpoints: Checkpoints) -> list["S
     for number, saver in enumerate(savers):
         stock = saver.save_handler
         if isinstance(stock, DiskSaver) and not stock.kwargs and getattr(stock, "save_on_rank", 0) == 0:
-            saver.save_handler = SafeSaver(saver, checkpoints, f"saver_{number}")
+            saver.save_handler = SafeSaver(saver, checkpoints, f"saver_{number}", check)
     return [saver.save_handler for saver in savers if isinstance(saver.save_handler, SafeSaver)]
 
 
 class SafeSaver(BaseSaveHandler):
     """Writes for an Ignite `Checkpoint`, which on its own deletes the best model before it writes the next.
 
-    Before a file takes its place, its mark and the saver's scores go into a note. A restart looks up the file that it
+    Before a file takes its place, its checksum and the saver's scores are recorded. A restart looks up the file that it
     finds there, so it knows the true best score at whichever moment the worker died.
     """
 
-    def __init__(self, saver: Checkpoint, checkpoints: Checkpoints, name: str) -> None:
+    def __init__(self, saver: Checkpoint, checkpoints: Checkpoints, name: str, check: Callable[[], None]) -> None:
         ignite_compat.SAFE_SAVING.require(saver)
-        self.saver, self.checkpoints, self.name = saver, checkpoints, name
+        self.saver, self.checkpoints, self.name, self.check = saver, checkpoints, name, check
         self.folder = Path(saver.save_handler.dirname)
         self.dirname = self.folder  # Read by Ignite's `last_checkpoint`.
         self.fixed_name: str | None = getattr(saver.save_handler, "filename", None)
@@ -52,13 +55,14 @@ class SafeSaver(BaseSaveHandler):
     def __call__(self, checkpoint: Mapping[str, Any], filename: str, metadata: Mapping[str, Any] | None = None) -> None:
         if collectives.rank() != 0:
             return
+        self.check()
         heartbeat("save")
         path = self._path(filename)
         with replacing(path) as partial:
             save_whole(checkpoint, partial)
             scores = [(float(score), name) for score, name in self.saver._saved]
-            write = {"file": path.name, "mark": _mark(partial), "scores": scores}
-            self.checkpoints.write_note(self.name, {"writes": [write, *filter(None, [self._last_write()])]})
+            write = {"file": path.name, "mark": _checksum(partial), "scores": scores}
+            self.checkpoints.write_metadata(self.name, {"writes": [write, *filter(None, [self._last_write()])]})
         for old in self.superseded:
             if old != path:
                 old.unlink(missing_ok=True)
@@ -73,14 +77,14 @@ class SafeSaver(BaseSaveHandler):
             self.saver._saved = [Checkpoint.Item(score, name) for score, name in write["scores"]]
 
     def _last_write(self) -> dict[str, Any] | None:
-        writes = self.checkpoints.note(self.name).get("writes", [])
-        return next((write for write in writes if _mark(self.folder / write["file"]) == write["mark"]), None)
+        writes = self.checkpoints.metadata(self.name).get("writes", [])
+        return next((write for write in writes if _checksum(self.folder / write["file"]) == write["mark"]), None)
 
     def _path(self, filename: str) -> Path:
         return self.folder / (self.fixed_name or filename)
 
 
-def _mark(path: Path) -> int | None:
+def _checksum(path: Path) -> int | None:
     """Tells files from `torch.save` apart without reading their tensors: it sums the checksums that they list."""
     try:
         with zipfile.ZipFile(path) as archive:

@@ -7,14 +7,12 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from monai_ddp_ext.atomic import PARTIAL_SUFFIX, replacing, write_json
 from monai_ddp_ext.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 KEPT = 2
 
 
@@ -27,6 +25,8 @@ def check_format(content: dict[str, Any], path: Path) -> None:
 
 
 def save_whole(content: Any, path: Path) -> None:
+    import torch  # Here, since the parent process retires checkpoints without it.
+
     # Through a Python file, because torch's own writer reports a full disk as "unexpected pos".
     with path.open("wb") as file:
         torch.save(content, file)
@@ -46,8 +46,17 @@ def set_aside(path: Path) -> Path:
     return path.replace(path.with_name(f"{path.name}.damaged-{path.stat().st_mtime_ns}"))
 
 
+def set_aside_if_torn(model: Path) -> None:
+    """The stock saver writes in place, and a model that it left half written would stop every later training."""
+    if model.exists() and not zipfile.is_zipfile(model):
+        with model.open("rb") as file:
+            begins_as_zip = b"PK".startswith(file.read(2))  # torch's older format is no zip file, and is fine.
+        if begins_as_zip:
+            logger.warning("%s was cut short by a crash, and is kept as %s.", model, set_aside(model).name)
+
+
 class Checkpoints:
-    """The last checkpoints of one training, and small notes about it, in `state_dir/resume`."""
+    """The last checkpoints of one training, and its savers' scores, in `state_dir/resume`."""
 
     def __init__(self, state_dir: Path) -> None:
         self.folder = state_dir / "resume"
@@ -65,6 +74,8 @@ class Checkpoints:
 
     def latest(self) -> dict[str, Any] | None:
         """The newest checkpoint that is whole."""
+        import torch
+
         for path in self.files():
             if is_whole(path):
                 content: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=False)
@@ -73,8 +84,8 @@ class Checkpoints:
             logger.warning("The checkpoint %s is damaged, and is kept as %s.", path, set_aside(path).name)
         return None
 
-    def note(self, name: str) -> dict[str, Any]:
-        """What `write_note` stored under this name; empty if nothing readable is there."""
+    def metadata(self, name: str) -> dict[str, Any]:
+        """What `write_metadata` stored under this name; empty if nothing readable is there."""
         path = self.folder / f"{name}.json"
         try:
             content: dict[str, Any] = json.loads(path.read_bytes())
@@ -83,15 +94,15 @@ class Checkpoints:
         check_format(content, path)
         return content
 
-    def write_note(self, name: str, content: dict[str, Any]) -> None:
+    def write_metadata(self, name: str, content: dict[str, Any]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         write_json(self.folder / f"{name}.json", {"format": FORMAT, **content})
 
-    def retire(self) -> None:
-        """Make room for another training. What an unfinished one left moves to `resume.previous`."""
+    def retire(self, is_complete: bool) -> None:
+        """Make room for another training. An unfinished one's checkpoints move to `resume.previous`."""
         if not self.folder.exists():
             return
-        aside = self.folder.with_name("resume.finished" if self.note("finished") else "resume.previous")
+        aside = self.folder.with_name("resume.finished" if is_complete else "resume.previous")
         shutil.rmtree(aside, ignore_errors=True)
         self.folder.replace(aside)  # In one step, so that no half of it is ever taken for a training to resume.
         shutil.rmtree(self.folder.with_name("resume.finished"), ignore_errors=True)

@@ -38,7 +38,7 @@ ELASTIC_FLAGS: dict[str, tuple[str | None, str]] = {
 }
 _SHORT = {"redirects": "-r", "tee": "-t"}
 _OWN_FLAGS = ["nproc-per-node", "max-restarts", "module", "no-python", "run-path", "signals-to-handle"]
-_OWN_FLAGS += ["shutdown-timeout", "gpus", "hang-timeout", "state-dir", "json", "help"]
+_OWN_FLAGS += ["shutdown-timeout", "gpus", "hang-timeout", "store", "state-dir", "json", "help"]
 
 
 def _spelt_out(flag: str) -> str:
@@ -64,6 +64,7 @@ def _elastic_options(function: Callable[..., None]) -> Callable[..., None]:
 @click.option("--gpus", metavar="LIST", help="GPUs to use, such as 2,3, counted within CUDA_VISIBLE_DEVICES; all; cpu.")
 @click.option("--max-restarts", default="0", metavar="N", help="Restarts after a failure that may pass. [default: 0]")
 @click.option("--hang-timeout", default="auto", metavar="S|auto|off", help="End a job that does nothing for so long.")
+@click.option("--store", default="repair", metavar="repair|check|off", help="Whether MLFlowHandler repairs a store.")
 @click.option("--state-dir", type=click.Path(file_okay=False, path_type=Path), help="Folder that gets report.json.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as the last line of stdout.")
 @click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m.")
@@ -86,43 +87,42 @@ def command(script: str, arguments: tuple[str, ...], **options: Any) -> None:
 
     Every flag of torchrun is accepted. The exit code is 0 only if the training finished.
     """
-    from monai_ddp_ext.launch import Job, supervise
+    from monai_ddp_ext.options import parse_options
+    from monai_ddp_ext.training.run import Training, run_training
 
     is_program = options["no_python"] and not options["run_path"]
     if is_program and options["module"]:
         raise UsageError("--no-python and --module exclude each other. Leave one out.")
     if is_program and not shutil.which(script):
         raise UsageError(f"{script} is not a program that can be run. Check its path and its permissions.")
-    job = Job(
-        argv=[*["-m"] * options["module"], script, *arguments],
-        placement=_place(options["nproc_per_node"], options["gpus"]),
-        state_dir=options["state_dir"],
-        **_patience(options["max_restarts"], options["hang_timeout"]),
-        torchrun=[
+    settings = {name: options[name.replace("-", "_")] for name in ("max-restarts", "hang-timeout", "store")}
+    job = {
+        "torchrun": [
             f"--{name}" if given is True else f"--{name}={given}"
             for name in ELASTIC_FLAGS
             if (given := options[name.replace("-", "_")])
         ],
-        python=not is_program,
-        show_spare_gpus=True,
-        stop_signals=options["signals_to_handle"].split(","),
-        stop_timeout=options["shutdown_timeout"],
+        "python": not is_program,
+        "show_spare_gpus": True,
+        "stop_signals": options["signals_to_handle"].split(","),
+        "stop_timeout": options["shutdown_timeout"],
+    }
+    training = Training(
+        main=[*["-m"] * options["module"], script, *arguments],
+        state_dir=options["state_dir"],
+        options=parse_options(settings, prefix="--"),
+        placement=_place(options["nproc_per_node"], options["gpus"]),
+        shares_state_dir=(options["nnodes"] or "1").strip() not in ("1", "1:1"),
+        job=job,
     )
     logging.basicConfig(format="%(message)s")
     logging.getLogger("monai_ddp_ext").setLevel(logging.INFO)
-    report = supervise(job)
+    report = run_training(training).report
     if report.status != "finished" or len(report.attempts) > 1:
         click.echo(report.message(), err=True)
     if options["as_json"]:
         click.echo(json.dumps(report.to_dict()))
     raise SystemExit(0 if report.status == "finished" else 1)
-
-
-def _patience(max_restarts: str, hang_timeout: str) -> dict[str, Any]:
-    from monai_ddp_ext.options import parse_options
-
-    options = parse_options({"max-restarts": max_restarts, "hang-timeout": hang_timeout}, prefix="--")
-    return {"max_restarts": options.max_restarts, "hang_timeout": options.hang_timeout}
 
 
 def _place(nproc: str | None, gpus: str | None) -> "Placement":

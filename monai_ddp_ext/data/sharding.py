@@ -1,6 +1,6 @@
 """Dividing a loader among the workers: equally for training, and each case once for validation.
 
-A bundle may have divided it already, by its sampler or by giving each rank other data, or not at all. Every rank must
+An app may have divided it already, by its sampler or by giving each rank other data, or not at all. Every rank must
 call these functions.
 """
 
@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from itertools import cycle, islice
 from typing import Any
 
+from monai.data import partition_dataset
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from monai_ddp_ext import collectives
@@ -42,6 +43,13 @@ class TrainingShard:
         return self.length
 
 
+def own_cases(cases: list[Any], is_train: bool) -> list[Any]:
+    """This rank's part of a data list, for an app that would otherwise cache every case on every rank."""
+    if is_train:  # Padded, as every worker must take equally many steps.
+        return partition_dataset(cases, num_partitions=collectives.size(), even_divisible=True)[collectives.rank()]
+    return cases[collectives.rank() :: collectives.size()]
+
+
 def shard_for_training(loader: Any) -> Any:
     """Make this rank's loader as long as every other's, in place."""
     if collectives.size() == 1 or training_shard(loader) is not None:
@@ -54,7 +62,7 @@ def shard_for_training(loader: Any) -> Any:
     sampler = _sampler(loader)
     lengths = collectives.all_gather_object(len(sampler))
     if any(lengths) and not all(lengths):
-        raise UsageError(f"The config gives worker {lengths.index(0)} no training case. Use fewer workers.")
+        raise UsageError(f"Worker {lengths.index(0)} has no training case. Use fewer workers.")
     divides = same_data and not _is_distributed(sampler) and len(set(lengths)) == 1
     length = -(-lengths[0] // collectives.size()) if divides else max(lengths)
     _set_sampler(loader, TrainingShard(sampler, length, divides))
@@ -88,7 +96,9 @@ def shard_for_validation(loader: Any) -> Any:
 def _first_held_here(dataset: Any) -> list[int]:
     """The cases of a partition, less those with which it was padded from another rank's."""
     cases = listed_cases(dataset) or []
-    is_named = len(cases) == len(dataset) and all(any(isinstance(part, str) for part in case) for case in cases)
+    is_named = len(cases) == len(dataset) and all(
+        any(isinstance(part, str) for parts in case.values() for part in parts) for case in cases
+    )
     by_rank = collectives.all_gather_object([repr(case) for case in cases] if is_named else [])
     earlier = set().union(*by_rank[: collectives.rank()])
     return [index for index in range(len(dataset)) if not (is_named and repr(cases[index]) in earlier)]

@@ -8,11 +8,10 @@ import ctypes
 import sys
 import threading
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+from monai_ddp_ext.after_import import after_import
 from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.devices.binding import keep_checkpoints_off_other_gpus, worker_device
 from monai_ddp_ext.errors import UsageError
@@ -21,10 +20,7 @@ _pending: list[Any] = []  # Python holds no reference to a pending call.
 
 
 def bind_when_cuda_starts() -> None:
-    if "torch" in sys.modules:
-        _arrange(sys.modules["torch"])
-    else:
-        sys.meta_path.insert(0, _AfterImportOfTorch())
+    after_import("torch", _arrange)
 
 
 def _arrange(torch: ModuleType) -> None:
@@ -54,25 +50,3 @@ def _bind_running_threads(index: int) -> None:
 
     _pending.append(in_main_thread)
     ctypes.pythonapi.Py_AddPendingCall(in_main_thread, None)
-
-
-class _AfterImportOfTorch:
-    _is_searching = False
-
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name != "torch" or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec: Any = find_spec(name)
-        finally:
-            self._is_searching = False
-        if spec is not None:
-            load = spec.loader.exec_module
-
-            def load_and_arrange(module: ModuleType) -> None:
-                load(module)
-                _arrange(module)
-
-            spec.loader.exec_module = load_and_arrange
-        return spec

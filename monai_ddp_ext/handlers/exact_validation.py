@@ -22,10 +22,12 @@ class ExactValidation:
     """
 
     def attach(self, evaluator: Engine) -> None:
+        if collectives.size() == 1 or attached([evaluator], ExactValidation):
+            return
+        add_first(evaluator, Events.STARTED, self._share_buffers)
         idle = collectives.all_gather_object(evaluator.state.epoch_length == 0)
         if all(idle):
             return
-        add_first(evaluator, Events.STARTED, _share_buffers)
         if any(idle):
             for metric in attached([evaluator], Metric):
                 ignite_compat.METRIC.require(metric)
@@ -36,17 +38,16 @@ class ExactValidation:
             # MONAI returns at once from an empty run, and the other ranks would wait for this one.
             evaluator.run = lambda global_epoch=1: _run_without_cases(evaluator, global_epoch)
 
-
-def _share_buffers(evaluator: Engine) -> None:
-    network = getattr(evaluator, "network", None)
-    if isinstance(network, DistributedDataParallel):
-        for name, buffer in network.module.named_buffers():
-            if name not in network.parameters_to_ignore:
-                shared = buffer.contiguous()
-                dist.broadcast(shared, group=network.process_group, src=0)
-                buffer.copy_(shared)
-        # Or torch would broadcast them again in the next forward, which a rank without a case never makes.
-        network.require_forward_param_sync = False
+    def _share_buffers(self, evaluator: Engine) -> None:
+        network = getattr(evaluator, "network", None)
+        if isinstance(network, DistributedDataParallel):
+            for name, buffer in network.module.named_buffers():
+                if name not in network.parameters_to_ignore:
+                    shared = buffer.contiguous()
+                    dist.broadcast(shared, group=network.process_group, src=0)
+                    buffer.copy_(shared)
+            # Or torch would broadcast them again in the next forward, which a rank without a case never makes.
+            network.require_forward_param_sync = False
 
 
 def _run_without_cases(evaluator: Engine, epoch: int) -> None:

@@ -12,13 +12,14 @@ from monai_ddp_ext.bundle.arguments import Arguments
 from monai_ddp_ext.bundle.config import Config, get, read_config, target
 from monai_ddp_ext.bundle.shape import needed_keys
 from monai_ddp_ext.bundle.training import BundleTraining
+from monai_ddp_ext.checkpoint.files import set_aside_if_torn
 from monai_ddp_ext.compat import monailabel as label_compat
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.label.conf import parse_switch
-from monai_ddp_ext.label.folder import set_aside_if_torn
 from monai_ddp_ext.label.host import reporting_failure
 from monai_ddp_ext.label.request import PLACEMENT, checked_numbers, fit_to_cases, place
 from monai_ddp_ext.options import Options
+from monai_ddp_ext.training.run import same_import_path
 
 
 class ResilientBundleTask(BundleTrainTask):
@@ -83,7 +84,7 @@ class ResilientBundleTask(BundleTrainTask):
         arguments = Arguments.from_keywords(keywords)
         arguments.overrides.update(_without_idle_closing(read_config(files, arguments.overrides)))
         training = BundleTraining.plan(arguments, self._ddp_options.model_dump())
-        env = {"PYTHONPATH": os.pathsep.join(dict.fromkeys(map(os.path.abspath, sys.path)))}
+        env = same_import_path()
         if overrides.get("tracking_uri") and "MLFLOW_TRACKING_URI" in os.environ:
             env["MLFLOW_TRACKING_URI"] = overrides["tracking_uri"]  # From MONAI 1.6, it would beat the request's.
         training.run(placement, "train a copy of the bundle", env).raise_unless_finished()

@@ -3,46 +3,61 @@
 import copy
 import logging
 import os
-import pickle
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import ignite.distributed
 import torch
-from monai.data import partition_dataset
 from monai.handlers import from_engine
 from monai.utils.misc import get_seed
 from monailabel.config import settings
 from monailabel.tasks.train.basic_train import BasicTrainTask, Context
 
 from monai_ddp_ext import collectives
+from monai_ddp_ext.checkpoint.files import set_aside_if_torn
 from monai_ddp_ext.compat import monailabel as label_compat
+from monai_ddp_ext.data.cases import as_case
+from monai_ddp_ext.data.sharding import own_cases
 from monai_ddp_ext.devices import worker_device
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.handlers import MLFlowHandler, ResilienceHandler
-from monai_ddp_ext.label.assignment import Assignment
+from monai_ddp_ext.handlers import MLFlowHandler
+from monai_ddp_ext.instrument.engines import instrument_trainer
 from monai_ddp_ext.label.conf import parse_conf
-from monai_ddp_ext.label.folder import holding, set_aside_if_torn
 from monai_ddp_ext.label.host import refusing_at_start, remember_gpu_mask, reporting_failure
 from monai_ddp_ext.label.publishing import publish_atomically
 from monai_ddp_ext.label.request import PLACEMENT, checked_numbers, fit_to_cases, place, tracks_with_mlflow
-from monai_ddp_ext.launch import join_group
 from monai_ddp_ext.options import Options
-from monai_ddp_ext.tracking.prepare import prepare_store
-from monai_ddp_ext.training.continuation import continue_or_clear
-from monai_ddp_ext.variables import STORE_POLICY
+from monai_ddp_ext.training.cases import case_facts
+from monai_ddp_ext.training.context import WorkerContext
+from monai_ddp_ext.training.fingerprint import Fingerprint
+from monai_ddp_ext.training.run import Training, UnpicklableError, run_training, same_import_path
+from monai_ddp_ext.training.settings import settings_of
 
 logger = logging.getLogger(__name__)
+
+# Where, for whom and under what name a training runs does not change what it is.
+_INCIDENTAL = {"run_id", "client_id", "gpus", "multi_gpu", "local_rank", "tracking_run_name", "_config", "_load_path"}
+
+
+class _Worker(NamedTuple):
+    context: WorkerContext
+    train_cases: list[Any]
+    val_cases: list[Any]
 
 
 class ResilientTrainTask(BasicTrainTask):
     """A `BasicTrainTask` that trains in supervised workers. Subclass it in its place; the arguments are the same.
 
     Its settings are the `ddp_ext.*` keys of the server's `conf`, or of the `conf` given to `harden`.
+
+    Example::
+
+        class Spleen(ResilientTrainTask):  # was BasicTrainTask
+            def network(self, context): ...
     """
 
     _ddp_options: Options | None = None  # Set by `harden`.
-    _assignment: Assignment | None = None  # Set in a worker.
+    _worker: _Worker | None = None  # Set in a worker.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -62,31 +77,40 @@ class ResilientTrainTask(BasicTrainTask):
             return super().__call__({**request, **numbers, **ours}, datastore)
 
     def train(self, rank: int, world_size: int, request: dict[str, Any], datalist: list[Any]) -> Any:
-        if self._assignment:
+        if self._worker:
             return super().train(rank, world_size, request, datalist)
         request, options = dict(request), self._options(request)
         folder = Path(self._model_dir, request["name"]).absolute()
         train_cases, val_cases = self._split(request, datalist, folder)
         placement = fit_to_cases(request.pop(PLACEMENT, None) or place(request, options), len(train_cases))
-        batch = min(request["train_batch_size"], -(-len(train_cases) // placement.workers))
-        logger.info(
-            "Training on %d worker(s), with a batch size of %d per worker and %d in total.",
-            *(placement.workers, batch, batch * placement.workers),
+        set_aside_if_torn(folder / self._key_metric_filename)
+        store = str(request.get("tracking_uri", self._tracking_uri) or "").strip()
+        tracks = tracks_with_mlflow(request.get("tracking", self._tracking))
+        training = Training(
+            partial(self._work, request, datalist, train_cases, val_cases, get_seed() or 0),
+            folder,
+            options,
+            placement,
+            fingerprint=self._fingerprint(request),
+            tracking_uri=(store or (folder / "mlruns").as_uri()) if tracks else None,
+            name=type(self).__name__,
+            elsewhere='give this request another "name"',
+            job={"env": same_import_path()},
         )
-        with holding(folder):
-            set_aside_if_torn(folder / self._key_metric_filename)
-            pretrained = self._load_path if self._load_path != self._publish_path else None
-            own = {name: value for name, value in vars(self).items() if name not in ("_config", "_load_path")}
-            cache = Path(self.get_cache_dir(request))
-            continue_or_clear(folder, options, {**own, **request}, [train_cases, val_cases, pretrained], cache)
-            env: dict[str, str] = {STORE_POLICY: options.store}
-            if tracks_with_mlflow(request.get("tracking", self._tracking)):
-                store = str(request.get("tracking_uri", self._tracking_uri) or "").strip()
-                request["tracking_uri"] = prepare_store(store or (folder / "mlruns").as_uri(), options.store)
-                if store and "MLFLOW_TRACKING_URI" in os.environ:  # From MONAI 1.6, it would beat the request's.
-                    env["MLFLOW_TRACKING_URI"] = request["tracking_uri"]
-            assignment = Assignment(self, request, options, datalist, train_cases, val_cases, get_seed() or 0)
-            return assignment.run(placement, folder, env)
+        try:
+            result = run_training(training)
+        except UnpicklableError as failure:
+            switch = f"--conf ddp_ext.{request.get('model', 'MODEL')} false"
+            raise UsageError(f"{failure} Create that object inside one of its methods, or set `{switch}`.") from None
+        result.report.raise_unless_finished()
+        return result.value or {}
+
+    def _fingerprint(self, request: dict[str, Any]) -> Fingerprint:
+        settings = settings_of({name: value for name, value in request.items() if name not in _INCIDENTAL})
+        for name in sorted(vars(self).keys() - _INCIDENTAL):
+            settings = settings_of(getattr(self, name), name.lstrip("_")) | settings
+        pretrained = self._load_path if self._load_path != self._publish_path else None
+        return {"settings": settings, "pretrained model": case_facts([as_case(pretrained)], "weights")}
 
     def _options(self, request: dict[str, Any]) -> Options:
         return self._ddp_options or parse_conf(settings.MONAI_LABEL_APP_CONF).options(request.get("model", ""))
@@ -108,18 +132,27 @@ class ResilientTrainTask(BasicTrainTask):
 
     # In each worker.
 
-    def _work(self, assignment: Assignment, result: Path) -> None:
-        self._assignment = assignment
+    def _work(
+        self,
+        request: dict[str, Any],
+        datalist: list[Any],
+        train_cases: list[Any],
+        val_cases: list[Any],
+        seed: int,
+        context: WorkerContext,
+    ) -> Any:
+        layout = "[%(asctime)s] [%(levelname)s] (%(name)s) - %(message)s"
+        logging.basicConfig(level=logging.INFO, format=layout, force=True)
+        self._worker = _Worker(context, train_cases, val_cases)
+        if context.tracking_uri:
+            if request.get("tracking_uri", self._tracking_uri) and "MLFLOW_TRACKING_URI" in os.environ:
+                os.environ["MLFLOW_TRACKING_URI"] = context.tracking_uri  # From MONAI 1.6, it would win.
+            request["tracking_uri"] = context.tracking_uri
         if int(os.environ["WORLD_SIZE"]) > 1:
-            join_group()
-            ignite.distributed.set_local_rank(int(os.environ["LOCAL_RANK"]))
-            ignite.distributed.sync()  # A collective, which rank 0 alone would start when it builds a saver.
-        torch.manual_seed(assignment.seed)
-        rank = collectives.rank()
+            context.init_process_group()
+        torch.manual_seed(seed)
         # `multi_gpu` is off, or the stock method would join a second group. `_device` turns it on.
-        stats = self.train(rank, collectives.size(), {**assignment.request, "multi_gpu": False}, assignment.datalist)
-        if rank == 0:
-            result.write_bytes(pickle.dumps(stats))
+        return self.train(collectives.rank(), collectives.size(), {**request, "multi_gpu": False}, datalist)
 
     def _device(self, context: Context) -> torch.device:
         device = worker_device()
@@ -129,25 +162,21 @@ class ResilientTrainTask(BasicTrainTask):
         return device
 
     def _create_network_and_optimizer(self, context: Context) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
-        assert self._assignment
-        context.train_datalist, context.val_datalist = self._assignment.train_cases, self._assignment.val_cases
+        assert self._worker
+        context.train_datalist, context.val_datalist = self._worker.train_cases, self._worker.val_cases
         network = context.network = self.network(context).to(context.device)
         optimizer = self.optimizer(context)
         if context.multi_gpu:
             from monai_ddp_ext.ddp import AutoDDP  # Here, so that a torch that it refuses still serves models.
 
             hint = bool(self._find_unused_parameters)
-            network = AutoDDP(network, mode=self._assignment.options.mode, find_unused_parameters=hint)
+            network = AutoDDP(network, mode=self._worker.context.options.mode, find_unused_parameters=hint)
         return network, optimizer
 
     def _dataset(self, context: Context, datalist: list[Any], is_train: bool, replace_rate: float = 0.25) -> Any:
         whole = copy.copy(context)
         whole.multi_gpu = False  # Or the stock method would shard again, and pad validation.
-        if is_train:  # Padded, as every worker must take equally many steps.
-            shards = partition_dataset(datalist, num_partitions=context.world_size, even_divisible=True)
-            datalist = shards[context.local_rank]
-        else:
-            datalist = datalist[context.local_rank :: context.world_size]
+        datalist = own_cases(datalist, is_train)
         if not datalist:
             whole.dataset_type = "Dataset"
         return super()._dataset(whole, datalist, is_train, replace_rate)
@@ -177,7 +206,8 @@ class ResilientTrainTask(BasicTrainTask):
 
     def _create_trainer(self, context: Context) -> Any:
         trainer = super()._create_trainer(context)
-        ResilienceHandler(context.output_dir, context.evaluator).attach(trainer)
+        assert self._worker
+        instrument_trainer(trainer, self._worker.context, evaluator=context.evaluator)
         return trainer
 
     def finalize(self, context: Context) -> None:

@@ -15,12 +15,17 @@ logger = logging.getLogger(__name__)
 _RESERVED_BYTES = 2**18
 
 
+def scratch_folder(state_dir: Path) -> Path:
+    """For files that last as long as a job."""
+    return state_dir / "supervisor"
+
+
 class StateDir:
     def __init__(self, path: Path | str | None) -> None:
         self._is_temporary = path is None
         try:
             self.path = Path(path or tempfile.mkdtemp(prefix="monai-ddp-")).expanduser().absolute()
-            self._own, self._report = self.path / "supervisor", self.path / "report.json"
+            self._own, self._report = scratch_folder(self.path), self.path / "report.json"
             self._own.mkdir(parents=True, exist_ok=True)
             # Should this job be killed outright, an earlier one's report must not pass for its own.
             with suppress(FileNotFoundError):

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from monai_ddp_ext.launch.job import Job
 from monai_ddp_ext.launch.state_dir import StateDir
 from monai_ddp_ext.launch.stopping import StopRequests
 from monai_ddp_ext.launch.unsupervised import Unsupervised
-from monai_ddp_ext.variables import SETUP, STATE_DIR
+from monai_ddp_ext.variables import SETUP, STATE_DIR, STORE_POLICY
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +30,14 @@ _WAIT_FOR_MEMORY = 30.0
 _RUN_STATUS: dict[str, Any] = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 
 
-def supervise(job: Job) -> Report:
+def supervise(job: Job, judge: Callable[[Path, bool], Verdict | None] | None = None) -> Report:
     """Run the job and write its report. A job that fails is returned; one that cannot be started raises `UsageError`.
 
     Any thread may call this. The environment is never changed, and signal handlers are put back. Where the
     agent cannot run, as on Windows, the job gets one worker and one attempt.
+
+    `judge` is called at the end, with the job's folder and whether all workers exited with 0. If they did, it can
+    return a verdict that says why the job has not finished after all.
     """
     job = replace(job, placement=within_reach(job.placement))
     with ExitStack() as cleanup:
@@ -41,7 +45,9 @@ def supervise(job: Job) -> Report:
         folder = StateDir(job.state_dir)
         cleanup.callback(folder.tidy)
         report = _attempt_until_done(job, folder, stop)
-        _close_runs(folder.path, report)
+        if judge and (verdict := judge(folder.path, report.status == "finished")):
+            report = replace(report, attempts=(*report.attempts[:-1], replace(report.attempts[-1], verdict=verdict)))
+        _close_runs(folder.path, report, job.env.get(STORE_POLICY, "repair"))
         return replace(report, path=folder.write(report))
 
 
@@ -126,7 +132,7 @@ def _check_machine(job: Job, folder: Path) -> Verdict | None:
     return None
 
 
-def _close_runs(folder: Path, report: Report) -> None:
+def _close_runs(folder: Path, report: Report, policy: str) -> None:
     from monai_ddp_ext.tracking.writer.closing import close_runs
 
-    close_runs(folder, _RUN_STATUS[report.status])
+    close_runs(folder, _RUN_STATUS[report.status], policy)

@@ -1,6 +1,7 @@
 """Finding templates, settings, saving and loading, and deciding what a training continues. No worker is started."""
 
 import copy
+import gzip
 import json
 import pickle
 import shutil
@@ -13,10 +14,11 @@ from monai.apps.auto3dseg import export_bundle_algo_history
 from monai.transforms import NormalizeIntensity
 
 from monai_ddp_ext import auto3dseg
-from monai_ddp_ext.auto3dseg import algos, training
+from monai_ddp_ext.auto3dseg import algos
 from monai_ddp_ext.auto3dseg.command import Command
-from monai_ddp_ext.auto3dseg.record import Record
 from monai_ddp_ext.errors import TrainingFailed, UsageError
+from monai_ddp_ext.training import run
+from monai_ddp_ext.training.record import TrainingRecord
 from tests.auto3dseg.helping import TEMPLATES, generate, saved_algos
 
 
@@ -28,7 +30,7 @@ class Launched(Exception):
 def job_of(monkeypatch):
     """The job that a training would start. The parent dies there, as if it had been killed."""
 
-    def supervise(job):
+    def supervise(job, judge):
         raise Launched(job)
 
     def launch(algo, params=None, device_setting=None):
@@ -36,7 +38,7 @@ def job_of(monkeypatch):
             algo.train({"ddp_ext.store": "off", **(params or {})}, device_setting)
         return launched.value.args[0]
 
-    monkeypatch.setattr(training, "supervise", supervise)
+    monkeypatch.setattr(run, "supervise", supervise)
     return launch
 
 
@@ -142,17 +144,21 @@ def test_an_algo_that_stock_generated_is_taken_over_by_its_target(analysis, tmp_
 def test_only_the_same_unfinished_training_is_continued(change, analysis, tmp_path, job_of):
     algo, params = generate(tmp_path, algos(TEMPLATES), analysis), {"num_epochs": 3}
     state_dir = job_of(algo, params).state_dir
-    record = Record.read(state_dir)
-    record.saved, record.finished = ["model.pt"], change == "finished"
+    record = TrainingRecord.read(state_dir)
+    record.saved, record.status = ["model.pt"], "completed" if change == "finished" else "running"
     record.write(state_dir)
     params |= {"params": {"num_epochs": 4}, "resume": {"ddp_ext.resume": "never"}}.get(change, {"ddp_ext.workers": 2})
     if change == "config":
         config = tmp_path / "tissue_0" / "configs" / "hyper_parameters.yaml"
         config.write_text(config.read_text().replace("init_filters: 8", "init_filters: 16"))
-    if change == "label":
-        next(Path(analysis["data_stats_filename"]).parent.glob("cases/labels/final/*00.nii.gz")).touch()
-    job_of(algo, params)
-    assert Record.read(state_dir).saved == ([] if change else ["model.pt"])
+    label = next(Path(analysis["data_stats_filename"]).parent.glob("cases/labels/final/*00.nii.gz"))
+    original = label.read_bytes()
+    label.write_bytes(gzip.compress(gzip.decompress(original) + b"edited" * (change == "label")))
+    try:
+        job_of(algo, params)
+    finally:
+        label.write_bytes(original)
+    assert TrainingRecord.read(state_dir).saved == ([] if change else ["model.pt"])
 
 
 @pytest.mark.parametrize("text", [None, "", "[]"])
@@ -172,8 +178,8 @@ def test_an_algo_whose_parent_was_killed_is_not_trained(text, analysis, tmp_path
 
 def test_newer_formats_are_refused_by_name(analysis, tmp_path, job_of):
     algo = generate(tmp_path, algos(TEMPLATES), analysis)
-    (job_of(algo).state_dir / "training.json").write_text('{"format": 2}')
-    with pytest.raises(UsageError, match="has format 2"):
+    (job_of(algo).state_dir / "training.json").write_text('{"format": 3}')
+    with pytest.raises(UsageError, match="has format 3"):
         algo.train()
     export_bundle_algo_history([{"algo_instance": algo}])
     saved = tmp_path / "tissue_0" / "algo_object.json"

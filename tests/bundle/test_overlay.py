@@ -270,5 +270,5 @@ def test_each_part_can_be_named_alone(tmp_path, suffix):
     path.write_text((json.dumps if suffix == "json" else yaml.safe_dump)(config))
     ranks = finished(stock(2, [str(path)], unused=True))
     assert {"StoreRepairHandler", "ResilienceHandler"} <= ranks[1]["handlers"]
-    assert (tmp_path / "mine" / "resume" / "finished.json").exists()
+    assert json.loads((tmp_path / "mine" / "training.json").read_text())["status"] == "completed"
     assert (tmp_path / "mlflow.db").exists() == (suffix == "json")

@@ -151,7 +151,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, damage):
     crash(build(tmp_path), 4)
     newest = tmp_path / "resume" / "epoch_000003.pt"
     content = bytearray(newest.read_bytes())
-    content[content.index(b"signature")] ^= 1
+    content[content.index(b"fingerprint")] ^= 1
     damaged = {"cut": newest.read_bytes()[:-40], "empty": b"", "one_bit": bytes(content)}[damage]
     newest.write_bytes(damaged)
     trainer = build(tmp_path)
@@ -201,9 +201,8 @@ def test_nan_weights_are_neither_validated_nor_saved(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "resume").mkdir()
-    (tmp_path / "resume" / "finished.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(UsageError, match="format 2"):
+    (tmp_path / "training.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(UsageError, match="format 3"):
         build(tmp_path).run()
 
 

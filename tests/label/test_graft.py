@@ -1,4 +1,4 @@
-"""`harden`, and the parts of the door that need no server."""
+"""`harden`, and the parts of the integration that need no server."""
 
 import os
 import pickle
@@ -11,16 +11,15 @@ import torch
 from monailabel.config import settings
 from monailabel.tasks.train.basic_train import BasicTrainTask
 
-from monai_ddp_ext.checkpoint.files import Checkpoints
+from monai_ddp_ext.checkpoint.files import set_aside_if_torn
 from monai_ddp_ext.devices import Gpu, Inventory
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.label import ResilientTrainTask, harden, host
 from monai_ddp_ext.label import request as reading
 from monai_ddp_ext.label.apps import find_app, working_folder
-from monai_ddp_ext.label.folder import holding, set_aside_if_torn
 from monai_ddp_ext.label.scaffold import is_wrapper, write_wrapper
 from monai_ddp_ext.options import Options
-from monai_ddp_ext.training.continuation import continue_or_clear
+from monai_ddp_ext.training.fingerprint import changes
 from tests.label.hosting import OBEYING_PERMISSIONS
 from tests.label.tiny_app.main import Net, Train
 
@@ -103,37 +102,24 @@ def test_gpus_count_inside_the_servers_mask(monkeypatch, mode, outer, asked, ent
 
 
 @pytest.mark.parametrize(
-    ("change", "continues"),
-    [("nothing", True), ("gpus", True), ("setting", False), ("label", False), ("unpacked", False), ("never", False)],
+    ("change", "said"),
+    [
+        ({"gpus": "1", "run_id": "2", "device": "cuda:1", "tracking_uri": "http://elsewhere"}, []),
+        ({"lr": 2}, ["its settings changed (lr from 1 to 2)"]),
+        ({"early_stop_patience": 2}, ["its settings changed (its keys)"]),
+        ({"weights": "other"}, ["its pretrained model changed (files of weights)"]),
+    ],
+    ids=str,
 )
-def test_what_makes_a_request_another_training(tmp_path, change, continues):
-    label = tmp_path / "label.nii"
-    label.write_text("one")
+def test_what_makes_a_request_another_training(tmp_path, change, said):
+    def fingerprint(folder, weights="same", **request):
+        folder.mkdir()
+        task = Direct(folder)
+        task._load_path = str(folder / "pretrained.pt")
+        (folder / "pretrained.pt").write_text(weights)
+        return task._fingerprint({"run_id": "1", "lr": 1, "device": "cpu", **request})
 
-    def start(run_id, unpacked="same", resume="auto", **request):
-        cache = tmp_path / f"cache_{run_id}"
-        cache.mkdir()
-        (cache / "slice.npy").write_text(unpacked)
-        cases = [{"label": str(label), "image": str(cache / "slice.npy")}]
-        continue_or_clear(tmp_path, Options(resume=resume), {"run_id": run_id, "lr": 1, **request}, cases, cache)
-
-    start("1")
-    Checkpoints(tmp_path).save(3, {})
-    if change == "label":
-        label.write_text("another")
-    changes = {
-        "gpus": {"gpus": "1"},
-        "setting": {"lr": 2},
-        "unpacked": {"unpacked": "else"},
-        "never": {"resume": "never"},
-    }
-    start("2", **changes.get(change, {}))
-    assert bool(Checkpoints(tmp_path).files()) is continues
-
-
-def test_two_trainings_cannot_share_a_folder(tmp_path):
-    with holding(tmp_path), pytest.raises(UsageError, match="Another training"), holding(tmp_path):
-        pass
+    assert changes(fingerprint(tmp_path / "here"), fingerprint(tmp_path / "moved", **change)) == said
 
 
 def test_only_a_torn_model_is_set_aside(tmp_path):

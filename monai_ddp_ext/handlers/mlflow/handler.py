@@ -183,7 +183,8 @@ class MLFlowHandler(StockHandler):
         try:
             state = stock_run(*args, **kwargs)
             if engine.last_event_name != Events.EXCEPTION_RAISED:  # else a handler swallowed the error
-                status = "FINISHED"
+                # ResilienceHandler tells a time limit from the last epoch.
+                status = "KILLED" if getattr(engine.state, "interrupted", False) else "FINISHED"
                 run.close_asked |= self.close_on_complete and engine.last_event_name == Events.TERMINATE
             return state
         except KeyboardInterrupt:

@@ -22,7 +22,7 @@ from monai_ddp_ext.launch import attempt
 from monai_ddp_ext.tracking.writer.spool import Batch, Header, Point, Status, find_spools, job_home, now, user_home
 from monai_ddp_ext.tracking.writer.store import store_path, usable_uri
 from monai_ddp_ext.tracking.writer.writer import Entry, Writer
-from monai_ddp_ext.variables import JOB_MARK, STATE_DIR
+from monai_ddp_ext.variables import JOB_MARK, STATE_DIR, STORE_POLICY
 
 logger = logging.getLogger(__name__)
 
@@ -243,6 +243,8 @@ class SharedRun:
         if state_dir := _state_dir():
             job = os.environ.get(JOB_MARK)
             header = replace(header, state_dir=str(state_dir), job=job, attempt=attempt(), slot=self._slot)
+            if (policy := os.environ.get(STORE_POLICY, "repair")) != "repair":
+                header = replace(header, policy=policy)
         earlier = self._saved or self._left_by_last_attempt(header)
         if earlier is None:
             return header

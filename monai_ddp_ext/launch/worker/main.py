@@ -5,6 +5,7 @@ import builtins
 import faulthandler
 import os
 import pkgutil
+import random
 import runpy
 import signal
 import sys
@@ -15,9 +16,10 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
 
+from monai_ddp_ext.after_import import after_import
 from monai_ddp_ext.launch import protocol
 from monai_ddp_ext.launch.worker import heartbeat, stack_reporter
-from monai_ddp_ext.variables import DEVICE, SETUP
+from monai_ddp_ext.variables import DEVICE, SEED, SETUP
 
 
 def main() -> None:
@@ -74,6 +76,8 @@ def _run(argv: list[str]) -> None:
 
 
 def _prepare() -> None:
+    if seed := os.environ.pop(SEED, None):
+        _seed_generators(int(seed) + int(os.environ["RANK"]))
     if setup := os.environ.pop(SETUP, None):
         from monai_ddp_ext.devices import worker_device
 
@@ -84,6 +88,13 @@ def _prepare() -> None:
         from monai_ddp_ext.devices.deferred import bind_when_cuda_starts
 
         bind_when_cuda_starts()
+
+
+def _seed_generators(seed: int) -> None:
+    """A restart then draws what the first attempt drew, such as a random split. The script's own seeds come later."""
+    random.seed(seed)
+    after_import("numpy.random", lambda module: module.seed(seed))
+    after_import("torch", lambda module: module.manual_seed(seed))
 
 
 def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:

@@ -1,6 +1,7 @@
 """End the MLflow runs of a supervised job, which its workers could not or must not do."""
 
 import logging
+import os
 import tempfile
 import threading
 from contextlib import suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from monai_ddp_ext.tracking.writer.spool import Spool, Status, find_spools, job_home, user_home
 from monai_ddp_ext.tracking.writer.upload import brief, deliver_leftover, end_spool
+from monai_ddp_ext.variables import JOB_MARK
 
 logger = logging.getLogger(__name__)
 
@@ -16,14 +18,15 @@ TIME_LIMIT = 30.0
 _LOCK_PATIENCE = 6.0
 
 
-def close_runs(state_dir: Path, status: Status) -> None:
+def close_runs(state_dir: Path, status: Status, policy: str = "repair", sparing: str | None = None) -> None:
     """Deliver what the job's workers left in the spool, and end their open runs with `status`.
 
     Never raises, and returns within `TIME_LIMIT`. What the store does not take stays for the next training.
+    `policy` is the job's for stores. The runs of the job with the mark `sparing` stay open.
     """
     try:
-        if folders := _mark_ends(Path(state_dir).absolute(), status):
-            thread = threading.Thread(target=_deliver, args=(folders,), name="mlflow-closing", daemon=True)
+        if folders := _mark_ends(Path(state_dir).absolute(), status, sparing):
+            thread = threading.Thread(target=_deliver, args=(folders, policy), name="mlflow-closing", daemon=True)
             thread.start()
             thread.join(TIME_LIMIT)
             if thread.is_alive():
@@ -32,17 +35,18 @@ def close_runs(state_dir: Path, status: Status) -> None:
         logger.warning("The MLflow runs in %s could not be closed: %s", state_dir, brief(error))
 
 
-def forget_runs(state_dir: Path) -> None:
+def forget_runs(state_dir: Path, policy: str = "repair") -> None:
     """Close as KILLED what an earlier job left open, so that the next training starts a run of its own."""
-    close_runs(state_dir, "KILLED")
+    close_runs(state_dir, "KILLED", policy, os.environ.get(JOB_MARK))
 
 
-def _mark_ends(state_dir: Path, status: Status) -> list[Path]:
+def _mark_ends(state_dir: Path, status: Status, sparing: str | None) -> list[Path]:
     """Write each end into its spool before any delivery, so that it holds however late that comes."""
     spools = [
         (folder, header)
         for folder, header in find_spools([job_home(state_dir), user_home()])
-        if folder.parent == job_home(state_dir) or header.state_dir == str(state_dir)
+        if (folder.parent == job_home(state_dir) or header.state_dir == str(state_dir))
+        and not (sparing and header.job == sparing)
     ]
     folders, patience = [], _LOCK_PATIENCE
     for folder, header in spools:
@@ -60,13 +64,13 @@ def _mark_ends(state_dir: Path, status: Status) -> list[Path]:
     return folders
 
 
-def _deliver(folders: list[Path]) -> None:
+def _deliver(folders: list[Path], policy: str) -> None:
     unreachable = set()
     for folder, header in find_spools({folder.parent for folder in folders}):
         # A run's spools go in order, so none follows one that failed.
         if folder in folders and header.uri not in unreachable:
             try:
-                deliver_leftover(folder, None)
+                deliver_leftover(folder, None, policy=header.policy or policy)
             except Exception as error:
                 unreachable.add(header.uri)
                 _report(folder, brief(error))

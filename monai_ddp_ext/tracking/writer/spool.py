@@ -79,6 +79,7 @@ class Header:
     job: str | None = None
     attempt: int = 0
     slot: str | None = None
+    policy: str | None = None  # "check" or "off", if the worker was told so and its supervisor perhaps not
 
 
 @dataclass

@@ -26,11 +26,11 @@ def absolute(uri: str) -> str:
     return Path(os.path.abspath(path)).as_uri()
 
 
-def usable_uri(uri: str, repair: bool = False) -> str:
+def usable_uri(uri: str, repair: bool = False, policy: str | None = None) -> str:
     """The URI to log to. A new database gets its schema, and a refused file store moves into one.
 
     Any other file store is repaired only on request: a new run needs none of the old ones. No file store is touched
-    where the user has ruled that out.
+    where the user has ruled that out: by `policy`, which in a worker comes from its environment.
     """
     from monai_ddp_ext.tracking.prepare import prepare_store
 
@@ -38,7 +38,7 @@ def usable_uri(uri: str, repair: bool = False) -> str:
         return uri
     if path := database.sqlite_path(_moved.get(uri, uri)):
         return prepare_store(uri) if database.is_new(path) else _moved.get(uri, uri)
-    if os.environ.get(STORE_POLICY, "repair") != "repair":
+    if (policy or os.environ.get(STORE_POLICY, "repair")) != "repair":
         return uri
     if mlflow_compat.refuses_file_stores():
         _moved[uri] = prepare_store(uri)

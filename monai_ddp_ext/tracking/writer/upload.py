@@ -26,7 +26,8 @@ BATCH_POINTS = 1000  # the most that MLflow takes in one request
 class Delivery:
     """Delivers `spool`. `doubt` says that an earlier delivery of it may have been cut short."""
 
-    def __init__(self, spool: Spool, doubt: bool = False) -> None:
+    def __init__(self, spool: Spool, doubt: bool = False, policy: str | None = None) -> None:
+        self._policy = policy
         self.spool = spool
         self.run: Any = None
         self.busy_since: float | None = None  # when the store last answered, while we wait for it
@@ -54,7 +55,7 @@ class Delivery:
         header = self.spool.header  # read first: an end that it shows comes after every batch
         if self._client is None:
             # A kill or a full disk can leave a file store with half a file.
-            self._client = connect(usable_uri(header.uri, repair=self._doubt))
+            self._client = connect(usable_uri(header.uri, self._doubt, self._policy))
             if header.status and header.run_id and not len(self.spool) and self._find(header.run_id) is None:
                 return True  # only the end is left, of a run that has been deleted
             self._open(header)
@@ -182,7 +183,9 @@ class Delivery:
         return error is None
 
 
-def deliver_leftover(folder: Path, status: Status | None, patience: float = 0) -> Header | None:
+def deliver_leftover(
+    folder: Path, status: Status | None, patience: float = 0, policy: str | None = None
+) -> Header | None:
     """Deliver and remove a spool whose writer has gone. `status` ends its run, unless the writer already did.
 
     Returns its last header, or None if the spool has an owner. A spool that cannot be delivered stays.
@@ -193,7 +196,7 @@ def deliver_leftover(folder: Path, status: Status | None, patience: float = 0) -
     try:
         if status:
             end_spool(spool, status)
-        delivery = Delivery(spool, doubt=True)
+        delivery = Delivery(spool, doubt=True, policy=policy)
         if len(spool) or spool.header.status:
             delivery.deliver()
         spool.remove()

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from monai_ddp_ext.checkpoint.state import held_by
 from monai_ddp_ext.compat import monai as monai_compat
 from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.ddp import AutoDDP
@@ -17,7 +18,7 @@ from monai_ddp_ext.errors import UsageError
 def wrap_networks(trainer: Engine, evaluators: list[Engine], mode: str) -> None:
     """Put an `AutoDDP` around each module of the trainer that its optimizers train. The config keeps the bare ones."""
     monai_compat.TRAINER.require()
-    held = vars(trainer)
+    held = held_by(trainer)
     optimizers = [value for value in held.values() if isinstance(value, Optimizer)]
     bare = {id(weights): weights for each in optimizers for group in each.param_groups for weights in group["params"]}
     modules = {name: value for name, value in held.items() if isinstance(value, nn.Module)}

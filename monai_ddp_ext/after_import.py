@@ -1,0 +1,38 @@
+"""Acting on a library as soon as the user's script imports it. Scripts set variables first, so we must not."""
+
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+
+def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Finder(name, action))
+
+
+class _Finder:
+    def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
+        self._name, self._action, self._is_searching = name, action, False
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name != self._name or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec: Any = find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is not None:
+            load = spec.loader.exec_module
+
+            def load_and_act(module: ModuleType) -> None:
+                load(module)
+                self._action(module)
+
+            spec.loader.exec_module = load_and_act
+        return spec

@@ -1,0 +1,1 @@
+"""What a worker's MONAI engines get in every integration: shards, AutoDDP, checkpoints."""

@@ -1,0 +1,84 @@
+"""Noticing that a training has broken down numerically, before its network is validated, published or saved."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+# Skipped steps in a row. The first few are a GradScaler's way to find its scale, but no scale cures a NaN loss.
+_MOST_SKIPS, _MOST_SKIPS_WITH_NAN_LOSS = 31, 4
+
+
+class NanCheck:
+    def __init__(self) -> None:
+        self._modules: dict[str, nn.Module] = {}
+        self._placeholders: set[str] = set()
+        self._sums: list[float] = []
+        self._scales: dict[int, float] = {}
+        self._skips = 0.0
+        self._loss_was_finite = False
+
+    def watch(self, name: str, module: nn.Module) -> None:
+        """Call it before the first step. A buffer that is NaN then is meant to be, unless it is a statistic."""
+        self._modules[name] = module
+        self._placeholders |= {key for key in _holding_nan(name, module, "buffers") if ".running_" not in key}
+
+    def bad_weights(self) -> str | None:
+        """Under a GradScaler, NaN never reaches the parameters, but it does reach BatchNorm's statistics."""
+        for kind in ("parameters", "buffers"):
+            found = [key for name, module in self._modules.items() for key in _holding_nan(name, module, kind)]
+            if found := [key for key in found if key not in self._placeholders]:
+                more = f" and {len(found) - 1} more" * (len(found) > 1)
+                return f"the {'weights' if kind == 'parameters' else kind} ({found[0]}{more}) are NaN"
+        return None
+
+    def skipped_steps(self, scalers: Iterable[Any], output: Any = None) -> str | None:
+        """Call it before the first epoch and after each. `output` is the last step's, with its loss."""
+        scalers = [scaler for scaler in scalers if scaler.is_enabled()]
+        if not scalers:
+            return None
+        sums = [float(parameter.detach().sum()) for _, parameter in _tensors(self._modules.values(), "parameters")]
+        before, self._scales = self._scales, {id(scaler): scaler.get_scale() for scaler in scalers}
+        if 0 in self._scales.values():
+            return "the GradScaler has skipped so many steps that its scale is 0"
+        if sums == self._sums:  # Each skipped step has lowered the scale once.
+            self._skips += max(_times_lowered(scaler, before.get(id(scaler))) for scaler in scalers)
+            self._loss_was_finite |= _loss_is_finite(output)
+        else:
+            self._sums, self._skips, self._loss_was_finite = sums, 0, False
+        if round(self._skips) > (_MOST_SKIPS if self._loss_was_finite else _MOST_SKIPS_WITH_NAN_LOSS):
+            return f"the GradScaler has skipped the last {round(self._skips)} steps"
+        return None
+
+
+def nan_error(problem: str, when: str) -> FloatingPointError:
+    return FloatingPointError(f"Non-finite loss or gradient: {problem} {when}.")
+
+
+def _tensors(modules: Iterable[nn.Module], kind: str) -> Iterator[tuple[str, torch.Tensor]]:
+    for module in modules:
+        for key, tensor in getattr(module, f"named_{kind}")():
+            if not nn.parameter.is_lazy(tensor) and tensor.is_floating_point() and tensor.layout == torch.strided:
+                yield key, tensor
+
+
+def _holding_nan(name: str, module: nn.Module, kind: str) -> list[str]:
+    """Only NaN counts: masks and observers hold infinities on purpose, and an infinite weight soon gives NaN."""
+    flags = {key: tensor.isnan().any() for key, tensor in _tensors([module], kind) if not tensor.is_meta}
+    return [f"{name}.{key}" for key, flag in flags.items() if flag]
+
+
+def _times_lowered(scaler: Any, earlier: float | None) -> float:
+    return math.log(scaler.get_scale() / earlier, scaler.get_backoff_factor()) if earlier else 0
+
+
+def _loss_is_finite(output: Any) -> bool:
+    """True if no loss can be found."""
+    if isinstance(output, Mapping):
+        return all(_loss_is_finite(value) for key, value in output.items() if "loss" in str(key))
+    if isinstance(output, list | tuple):
+        return all(map(_loss_is_finite, output))
+    is_number = isinstance(output, float) or (isinstance(output, torch.Tensor) and output.numel() == 1)
+    return not is_number or math.isfinite(output)

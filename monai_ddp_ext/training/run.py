@@ -1,0 +1,182 @@
+"""Running one training to its end, in the parent process. It imports no torch."""
+
+import json
+import os
+import pickle
+import random
+import sys
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from monai_ddp_ext.atomic import PARTIAL_SUFFIX
+from monai_ddp_ext.checkpoint.files import Checkpoints
+from monai_ddp_ext.devices import Placement
+from monai_ddp_ext.diagnose.job.root_cause import Verdict
+from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.launch import Job, Report, supervise
+from monai_ddp_ext.launch.state_dir import scratch_folder
+from monai_ddp_ext.lock import locked
+from monai_ddp_ext.options import Options
+from monai_ddp_ext.tracking.prepare import prepare_store
+from monai_ddp_ext.training import worker
+from monai_ddp_ext.training.context import WorkerContext, endings_file
+from monai_ddp_ext.training.fingerprint import Fingerprint
+from monai_ddp_ext.training.record import TrainingRecord, unfinished_seed
+from monai_ddp_ext.variables import SEED, STORE_POLICY
+
+_INTERRUPTED = Verdict(
+    cause="killed",
+    summary="stopped on request",
+    rank=None,
+    evidence="Its trainer was terminated before the last epoch, and not by early stopping. Start it again to go on.",
+    remedy="Start it again to go on.",
+    status="stopped",
+)
+
+
+class UnpicklableError(UsageError):
+    """`Training.main` cannot be sent to a worker."""
+
+
+@dataclass(frozen=True)
+class OwnCheckpoints:
+    """For a script that has no trainer, and saves and loads checkpoints itself. The parent then keeps the record."""
+
+    on_start: Callable[[bool], None]
+    """Called with whether the training is resumed, before the first worker starts."""
+    on_end: Callable[[], bool]
+    """Called when the last worker has ended. Returns whether they trained."""
+
+
+@dataclass(frozen=True)
+class Training:
+    main: Callable[[WorkerContext], Any] | Sequence[str]
+    """A function to call in each worker, which must run a trainer; or what follows `python`."""
+    state_dir: Path | None
+    options: Options
+    placement: Placement
+    fingerprint: Fingerprint = field(default_factory=dict)
+    tracking_uri: str | None = None
+    """A store to prepare before any worker starts. Workers find the URI to log to in their context."""
+    experiment: str | None = None
+    name: str = "the script"
+    """For messages, as is `elsewhere`: what to do when the state folder is in use."""
+    elsewhere: str = "give another --state-dir"
+    own_checkpoints: OwnCheckpoints | None = None
+    extra: Any = None
+    """Plain values for the workers' context."""
+    shares_state_dir: bool = False
+    """Other nodes of this job may use the folder too, so only rank 0 can lock it."""
+    job: Mapping[str, Any] = field(default_factory=dict)
+    """More of `Job`'s fields."""
+
+
+@dataclass(frozen=True)
+class Result:
+    report: Report
+    value: Any = None
+    """What `main` returned on rank 0."""
+
+
+def run_training(training: Training) -> Result:
+    """A training that fails or is stopped is returned. One that cannot be started raises `UsageError`."""
+    folder, options = training.state_dir and training.state_dir.expanduser().absolute(), training.options
+    with ExitStack() as stack:
+        is_locked = folder and not training.shares_state_dir
+        if folder and is_locked:
+            stack.enter_context(locked(folder, training.elsewhere))
+            for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                partial.unlink()
+        seed = unfinished_seed(folder) if folder and options.resume == "auto" else None
+        uri = training.tracking_uri
+        context = WorkerContext(
+            state_dir=folder or Path(),
+            job_id=uuid.uuid4().hex,
+            options=options,
+            seed=random.SystemRandom().getrandbits(31) if seed is None else seed,
+            tracking_uri=uri and prepare_store(uri, options.store, training.experiment),
+            locked_dir=os.path.realpath(folder) if folder and is_locked else None,
+            extra=training.extra,
+        )
+        env = {**training.job.get("env", {}), **context.as_variable(), STORE_POLICY: options.store}
+        argv, value = training.main, None
+        if callable(argv):
+            value = stack.enter_context(_pickled(training, context.state_dir))
+            argv = ["-m", worker.__name__, str(value.with_suffix(""))]
+        elif options.max_restarts:
+            env[SEED] = str(context.seed)
+        settings = {"max_restarts": options.max_restarts, "hang_timeout": options.hang_timeout, "env": env}
+        job = Job(argv, training.placement, folder, **{**training.job, **settings})
+        if own := training.own_checkpoints:
+            record = TrainingRecord.read(context.state_dir)
+            own.on_start(context.resume_or_clear(training.fingerprint, lambda: _saved_by_script(record)))
+
+        endings: dict[str, str] = {}
+        report = supervise(job, lambda job_folder, exited: _judge(training, context, job_folder, exited, endings))
+        if report.status != "finished" or value is None:
+            return Result(report)
+        for name in endings:  # The checkpoints have served. A script's are the user's to keep.
+            Checkpoints(Path(name)).retire(is_complete=True)
+        return Result(report, pickle.loads(value.read_bytes()) if value.exists() else None)
+
+
+def _saved_by_script(record: TrainingRecord | None) -> Fingerprint | None:
+    return record.fingerprint if record and record.saved else None
+
+
+@contextmanager
+def _pickled(training: Training, folder: Path) -> Iterator[Path]:
+    """Put `main` in a file for the workers. Yields the file that will hold its value."""
+    path = scratch_folder(folder) / "main"
+    value = path.with_suffix(worker.RESULT)
+    try:
+        # Not torch's pickler, which would share a network's tensors between the workers. cloudpickle, since classes
+        # in an app's main.py cannot be imported by name.
+        content = cloudpickle.dumps((training.main, training.fingerprint))
+    except (TypeError, pickle.PicklingError) as failure:
+        raise UnpicklableError(f"{training.name} cannot be sent to a worker process ({failure}).") from None
+    try:
+        try:
+            path.parent.mkdir(exist_ok=True)
+            value.unlink(missing_ok=True)
+            path.write_bytes(content)
+        except OSError as failure:
+            raise UsageError(f"Cannot train in {folder}: {failure.strerror}. Free some space there.") from None
+        yield value
+    finally:
+        with suppress(OSError):
+            path.unlink(missing_ok=True)
+            value.unlink(missing_ok=True)
+            path.parent.rmdir()
+
+
+def _judge(
+    training: Training, context: WorkerContext, job_folder: Path, exited_cleanly: bool, endings: dict[str, str]
+) -> Verdict | None:
+    """Workers can exit with 0 without having trained to the end. Fills `endings`, by each trainer's state folder."""
+    with suppress(OSError, ValueError):
+        path = endings_file(job_folder, context.job_id)
+        endings.update(map(json.loads, path.read_text(encoding="utf-8").splitlines()))
+        path.unlink()
+    own = training.own_checkpoints
+    has_trained = own.on_end() if own else bool(endings) or not callable(training.main)
+    if not exited_cleanly:
+        return None
+    if not has_trained:
+        evidence = "Its workers ended without an error, but no training ran to its end."
+        remedy = "Check that it trains for at least one epoch, and that nothing exits before."
+        return Verdict("exception", f"{training.name} did not train", None, evidence, remedy)
+    if own:
+        replace(TrainingRecord.read(context.state_dir) or TrainingRecord(), status="completed").write(context.state_dir)
+    return _INTERRUPTED if "interrupted" in endings.values() else None
+
+
+def same_import_path() -> dict[str, str]:
+    """The variable that lets a worker import what this process can."""
+    return {"PYTHONPATH": os.pathsep.join(dict.fromkeys(map(os.path.abspath, sys.path)))}

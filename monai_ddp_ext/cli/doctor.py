@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from monai_ddp_ext.diagnose.preflight import Finding
+    from monai_ddp_ext.diagnose.preflight import CheckResult
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 _TRIAL_TIMEOUT = 60.0
@@ -33,24 +33,24 @@ def command(folder: Path, stores: tuple[str, ...], gpus: str, as_json: bool) -> 
 
     Changes nothing. Exits with 1 if it finds something that cannot work.
     """
-    findings = []
-    for finding in _examine(folder, stores, gpus):
-        findings.append(finding)
+    results = []
+    for result in _examine(folder, stores, gpus):
+        results.append(result)
         if not as_json:
-            level = click.style(f"{finding.level:8}", fg=_COLOURS[finding.level])
-            click.echo(f"{level}{finding.check.replace('_', ' '):15}{finding.message}")
-    ok = all(finding.level != "error" for finding in findings)
+            level = click.style(f"{result.level:8}", fg=_COLOURS[result.level])
+            click.echo(f"{level}{result.check.replace('_', ' '):15}{result.message}")
+    ok = all(result.level != "error" for result in results)
     if as_json:
-        click.echo(json.dumps({"ok": ok, "checks": [asdict(finding) for finding in findings]}, indent=2))
+        click.echo(json.dumps({"ok": ok, "checks": [asdict(result) for result in results]}, indent=2))
     else:
         click.echo("This machine can train." if ok else "Fix the errors above before training.")
     sys.exit(0 if ok else 1)
 
 
-def _examine(folder: Path, stores: tuple[str, ...], gpus: str) -> Iterator["Finding"]:
+def _examine(folder: Path, stores: tuple[str, ...], gpus: str) -> Iterator["CheckResult"]:
     from monai_ddp_ext.compat.system import why_unsupervised
     from monai_ddp_ext.devices import Placement, choose, inventory
-    from monai_ddp_ext.diagnose.preflight import Finding, cheap_checks
+    from monai_ddp_ext.diagnose.preflight import CheckResult, cheap_checks
     from monai_ddp_ext.doctor import checks
     from monai_ddp_ext.doctor.trial import check_links
 
@@ -62,14 +62,14 @@ def _examine(folder: Path, stores: tuple[str, ...], gpus: str) -> Iterator["Find
     try:
         backend = checks.check_backend(checks.torch_build(), len(found.gpus))
     except (ImportError, OSError) as failure:
-        backend = Finding("backend", "error", f"torch cannot be imported: {failure}. Reinstall it.")
+        backend = CheckResult("backend", "error", f"torch cannot be imported: {failure}. Reinstall it.")
     yield backend
     if backend.level == "error":
-        yield Finding("all_reduce", "warning", "Not tried, because of the back end.")
+        yield CheckResult("all_reduce", "warning", "Not tried, because of the back end.")
         return
     if reason := why_unsupervised():
         lacks = "Training runs on one worker, with no restarts and no hang detection. Linux and WSL 2 have those."
-        yield Finding("supervision", "warning", f"Not available, because {reason}. {lacks}")
+        yield CheckResult("supervision", "warning", f"Not available, because {reason}. {lacks}")
         return
     # Workers cannot share a GPU, so a single GPU is tried alone, and the pair on the CPU.
     trials = [placement] * bool(placement.gpus) + [Placement.cpu(2)] * (len(placement.gpus) < 2)

@@ -12,7 +12,7 @@ from monai_ddp_ext.ddp.analysis.policy import Decision, decide, describe
 from monai_ddp_ext.ddp.analysis.usage import Fact, History, Step, Trait
 from monai_ddp_ext.ddp.contents import Contents
 from monai_ddp_ext.ddp.drift import DriftCheck
-from monai_ddp_ext.ddp.reducer.coordinator import Coordinator, Link, Plan
+from monai_ddp_ext.ddp.reducer.coordinator import BucketPlan, Coordinator, GroupLink
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +41,12 @@ class Record:
 class Agreement(Observer):
     """An observer that shares what it saw."""
 
-    def __init__(self, contents: Contents, record: Record, link: Link) -> None:
+    def __init__(self, contents: Contents, record: Record, link: GroupLink) -> None:
         super().__init__(contents.parameters, record.trainable)
         self.contents, self.record, self.link = contents, record, link
         self.drift = DriftCheck(self.names, self.parameters, link.control) if link.size > 1 else None
         self.shares_buffers = False
-        self.plan: Plan | None = None
+        self.plan: BucketPlan | None = None
         self.flags_changed = True
         self._flags = np.empty(0, np.int32)
         self._step: Step

@@ -18,7 +18,7 @@ from monai_ddp_ext.ddp.agreement import Agreement, Record
 from monai_ddp_ext.ddp.analysis.usage import Fact, Step, Trait
 from monai_ddp_ext.ddp.backward import conclude
 from monai_ddp_ext.ddp.contents import Contents
-from monai_ddp_ext.ddp.reducer.coordinator import Link
+from monai_ddp_ext.ddp.reducer.coordinator import GroupLink
 from monai_ddp_ext.ddp.reducer.reducer import Reducer
 from monai_ddp_ext.errors import UsageError
 
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 class Averager(Agreement):
     """Averages at the end of a synchronised backward pass or, failing one, just before the optimizer's step."""
 
-    def __init__(self, contents: Contents, record: Record, link: Link, cap: int) -> None:
+    def __init__(self, contents: Contents, record: Record, link: GroupLink, cap: int) -> None:
         super().__init__(contents, record, link)
         # Its collectives run in backward, so a plan would only be padded.
         may_overlap = not any(isinstance(layer, nn.SyncBatchNorm) for layer in contents.module.modules())

@@ -21,7 +21,7 @@ from monai_ddp_ext.ddp.auto import Averager
 from monai_ddp_ext.ddp.contents import Contents, trained_parameters
 from monai_ddp_ext.ddp.placement import current_gpu, module_device
 from monai_ddp_ext.ddp.reducer.buckets import MIB
-from monai_ddp_ext.ddp.reducer.coordinator import Link
+from monai_ddp_ext.ddp.reducer.coordinator import GroupLink
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.options import parse_options
 
@@ -79,7 +79,7 @@ class AutoDDP(DistributedDataParallel):
             self._require_pinned('torch.compile\'s optimize_ddp="python_reducer"')
         megabytes = max(settings.get("bucket_cap_mb_list") or [0]) or settings.get("bucket_cap_mb")
         self._bucket_cap = int((_BUCKET_MEGABYTES if megabytes is None else megabytes) * MIB)
-        link = Link(self.process_group, self.device)
+        link = GroupLink(self.process_group, self.device)
         self._watch(link)
         link.connect(self._watcher)
         link.control.connect()
@@ -102,7 +102,7 @@ class AutoDDP(DistributedDataParallel):
         else:
             settings["device_ids"] = [device]
 
-    def _watch(self, link: Link) -> None:
+    def _watch(self, link: GroupLink) -> None:
         """Start watching the parameters that the network has now."""
         contents = Contents(self.module, self.parameters_to_ignore)
         self._watcher: Guard | Averager
@@ -157,7 +157,7 @@ class AutoDDP(DistributedDataParallel):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # One rank alone may make a copy, so the copy connects to the others only in its first backward pass.
-        self._watch(Link(self.process_group, self.device))
+        self._watch(GroupLink(self.process_group, self.device))
 
     def join(self, *args: Any, **kwargs: Any) -> Any:
         self._require_pinned("join() for uneven inputs")

@@ -30,7 +30,7 @@ _CGROUPS = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     """An "error" cannot work; a "warning" may."""
 
     check: str
@@ -38,32 +38,34 @@ class Finding:
     message: str
 
 
-def cheap_checks(folder: Path, workers: int) -> list[Finding]:
+def cheap_checks(folder: Path, workers: int) -> list[CheckResult]:
     """Check this machine for a training with `workers` local workers that writes under `folder`."""
     return [*check_versions(), check_memory(workers), *check_shared_memory(workers), *check_disks(folder)]
 
 
 @cache
-def check_versions() -> tuple[Finding, ...]:
+def check_versions() -> tuple[CheckResult, ...]:
     found = versions.installed()
     problems = versions.problems(found, versions.torch_for_torchvision())
     listed = ", ".join(f"{name} {found[name]}" for name in versions.SUPPORTED if name in found)
-    return tuple(Finding("versions", *problem) for problem in problems) or (Finding("versions", "ok", f"{listed}."),)
+    return tuple(CheckResult("versions", *problem) for problem in problems) or (
+        CheckResult("versions", "ok", f"{listed}."),
+    )
 
 
-def check_memory(workers: int, root: Path = Path("/")) -> Finding:
+def check_memory(workers: int, root: Path = Path("/")) -> CheckResult:
     memory = psutil.virtual_memory()
     free, total = min([(memory.available, memory.total), *_cgroup_memory(root)])
     fact = f"{size(free)} of {size(total)} of RAM is free"
     if total < memory.total:
         fact += " within the limit of this container or job"
     if free >= workers * MEMORY_PER_WORKER:
-        return Finding("memory", "ok", f"{fact}.")
+        return CheckResult("memory", "ok", f"{fact}.")
     advice = "Each holds its own cache: close other programs, ask for more memory, or use fewer workers."
-    return Finding("memory", "warning", f"Only {fact}, for {_count(workers)}. {advice}")
+    return CheckResult("memory", "warning", f"Only {fact}, for {_count(workers)}. {advice}")
 
 
-def check_shared_memory(workers: int, folder: Path = Path("/dev/shm")) -> Iterator[Finding]:
+def check_shared_memory(workers: int, folder: Path = Path("/dev/shm")) -> Iterator[CheckResult]:
     try:
         usage = shutil.disk_usage(folder)
     except OSError:  # Only Linux has it.
@@ -71,39 +73,43 @@ def check_shared_memory(workers: int, folder: Path = Path("/dev/shm")) -> Iterat
     fact = f"{size(usage.free)} of {size(usage.total)} is free in {folder}"
     needed = workers * SHARED_MEMORY_PER_WORKER
     if usage.free >= needed:
-        yield Finding("shared_memory", "ok", f"{fact}.")
+        yield CheckResult("shared_memory", "ok", f"{fact}.")
         return
     advice = "Start the container with --shm-size=16g or --ipc=host."
     if usage.total >= needed:
         advice = "Other jobs, or files that they left, hold the rest."
     risk = f"Data loaders and NCCL may die of a bus error with {_count(workers)}."
-    yield Finding("shared_memory", "warning", f"Only {fact}. {risk} {advice}")
+    yield CheckResult("shared_memory", "warning", f"Only {fact}. {risk} {advice}")
 
 
-def check_disks(folder: Path) -> Iterator[Finding]:
+def check_disks(folder: Path) -> Iterator[CheckResult]:
     """The disk of `folder`, which need not exist yet, and that of temporary files if it is another and short."""
     found = check_disk(folder)
     yield found
     with suppress(OSError):
         scratch = Path(tempfile.gettempdir())
         if scratch.stat().st_dev != _nearest(folder).stat().st_dev and (free := shutil.disk_usage(scratch).free) < GIB:
-            yield Finding("disk", "warning", f"Only {size(free)} is free for temporary files in {scratch}. Set TMPDIR.")
+            yield CheckResult(
+                "disk", "warning", f"Only {size(free)} is free for temporary files in {scratch}. Set TMPDIR."
+            )
 
 
-def check_disk(folder: Path) -> Finding:
+def check_disk(folder: Path) -> CheckResult:
     try:
         existing = _nearest(folder)
         free = shutil.disk_usage(existing).free
     except OSError as failure:
-        return Finding("disk", "warning", f"{folder} cannot be reached: {failure.strerror}.")
+        return CheckResult("disk", "warning", f"{folder} cannot be reached: {failure.strerror}.")
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        return Finding("disk", "warning", f"{existing} is not a folder that you can write to. Choose another.")
+        return CheckResult("disk", "warning", f"{existing} is not a folder that you can write to. Choose another.")
     if free < MIB or _out_of_inodes(existing):
         what = "space" if free < MIB else "inodes (too many files)"
-        return Finding("disk", "error", f"The disk is full: no {what} left for {folder}. Delete what is not needed.")
+        return CheckResult(
+            "disk", "error", f"The disk is full: no {what} left for {folder}. Delete what is not needed."
+        )
     if free < DISK:
-        return Finding("disk", "warning", f"Only {size(free)} is free for {folder}. Checkpoints may not fit.")
-    return Finding("disk", "ok", f"{size(free)} is free for {folder}.")
+        return CheckResult("disk", "warning", f"Only {size(free)} is free for {folder}. Checkpoints may not fit.")
+    return CheckResult("disk", "ok", f"{size(free)} is free for {folder}.")
 
 
 def size(count: int) -> str:

@@ -9,15 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from monai_ddp_ext.devices import Gpu, Placement
-from monai_ddp_ext.diagnose.preflight import Finding, size
+from monai_ddp_ext.diagnose.preflight import CheckResult, size
 
-Trial = Callable[[Placement, Mapping[str, str]], Finding]
+Trial = Callable[[Placement, Mapping[str, str]], CheckResult]
 
 _START_SECONDS = 180  # for importing torch, perhaps from a slow file server
 _WITHOUT_P2P = {"NCCL_P2P_DISABLE": "1"}
 
 
-def check_all_reduce(placement: Placement, timeout: float, env: Mapping[str, str] | None = None) -> Finding:
+def check_all_reduce(placement: Placement, timeout: float, env: Mapping[str, str] | None = None) -> CheckResult:
     """The workers get `timeout` seconds by the clock, since a GPU that hangs keeps its worker busy."""
     from monai_ddp_ext.launch import Job, supervise
 
@@ -33,12 +33,14 @@ def check_all_reduce(placement: Placement, timeout: float, env: Mapping[str, str
         if report.status == "stopped" and not overran.is_set():
             raise KeyboardInterrupt
         if report.status == "stopped":
-            return Finding("all_reduce", "error", f"{placement}: hang. The all-reduce did not end in {timeout:.0f} s.")
+            return CheckResult(
+                "all_reduce", "error", f"{placement}: hang. The all-reduce did not end in {timeout:.0f} s."
+            )
         if report.status != "finished":
-            return Finding("all_reduce", "error", f"{placement}: {report.cause}. {report.evidence} {report.remedy}")
+            return CheckResult("all_reduce", "error", f"{placement}: {report.cause}. {report.evidence} {report.remedy}")
         trial = json.loads(result.read_text())
     took = f"{size(trial['bytes'])} in {trial['seconds'] * 1000:.0f} ms"
-    return Finding("all_reduce", "ok", f"{placement} got the right sums over {trial['backend']} ({took}).")
+    return CheckResult("all_reduce", "ok", f"{placement} got the right sums over {trial['backend']} ({took}).")
 
 
 def _limit(stop: threading.Event, overran: threading.Event, result: Path, timeout: float) -> None:
@@ -51,7 +53,7 @@ def _limit(stop: threading.Event, overran: threading.Event, result: Path, timeou
         stop.set()
 
 
-def check_links(placement: Placement, trial: Trial) -> Finding:
+def check_links(placement: Placement, trial: Trial) -> CheckResult:
     """Try all the GPUs together. If that fails, name the fewest that fail, and whether they need peer-to-peer off."""
     found = trial(placement, {})
     if found.level == "ok" or len(placement.gpus) < 2:

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from monai_ddp_ext.cli import main
 from monai_ddp_ext.devices import Gpu, Inventory, Placement
-from monai_ddp_ext.diagnose.preflight import Finding
+from monai_ddp_ext.diagnose.preflight import CheckResult
 from monai_ddp_ext.doctor import checks
 from monai_ddp_ext.doctor.trial import check_links
 
@@ -106,7 +106,7 @@ def test_a_trial_that_spins_ends_by_the_clock(tmp_path):
 def test_the_pair_that_fails_is_named(pair, cured):
     def trial(placement, env):
         fails = set(pair) <= {gpu.index for gpu in placement.gpus} and not (cured and env == {"NCCL_P2P_DISABLE": "1"})
-        return Finding("all_reduce", "error" if fails else "ok", "hang.")
+        return CheckResult("all_reduce", "error" if fails else "ok", "hang.")
 
     found = check_links(Placement(4, tuple(Gpu(index, str(index)) for index in range(4))), trial)
     assert found.level == "error" and "GPU {} and GPU {} fail together".format(*pair) in found.message

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 import pytest
 
-from monai_ddp_ext.diagnose.job.records import Ending, Link, Outcome, Raised, WorkerRecord
+from monai_ddp_ext.diagnose.job.records import ChainedError, Ending, Outcome, Raised, WorkerRecord
 from monai_ddp_ext.diagnose.job.root_cause import root_cause
 from monai_ddp_ext.diagnose.report import Attempt, Report
 
@@ -14,7 +14,7 @@ ECHO = "RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by p
 
 
 def raised(rank, time, text, *during):
-    chain = [Link("raised", text), *(Link("context", each) for each in during)]
+    chain = [ChainedError("raised", text), *(ChainedError("context", each) for each in during)]
     return WorkerRecord(rank, error=Raised(time, chain), exit_code=1, ended=time + 1, returned=time)
 
 

@@ -15,7 +15,7 @@ from monai_ddp_ext.ddp.analysis.policy import decide, objections
 from monai_ddp_ext.ddp.analysis.usage import History, Step, Trait
 from monai_ddp_ext.ddp.backward import after_backward
 from monai_ddp_ext.ddp.contents import Contents
-from monai_ddp_ext.ddp.reducer.coordinator import Coordinator, Link
+from monai_ddp_ext.ddp.reducer.coordinator import Coordinator, GroupLink
 from monai_ddp_ext.errors import DDPExtError
 
 
@@ -28,7 +28,7 @@ class WrongMode(DDPExtError, RuntimeError):
 
 
 class Guard(Agreement):
-    def __init__(self, contents: Contents, record: Record, link: Link, reducer: dist.Reducer | None) -> None:
+    def __init__(self, contents: Contents, record: Record, link: GroupLink, reducer: dist.Reducer | None) -> None:
         self._mode = str(record.pinned)
         super().__init__(contents, record, link)
         self.paused = False  # inside join(), where ranks that have finished exchange no flags

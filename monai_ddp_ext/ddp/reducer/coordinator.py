@@ -35,7 +35,7 @@ _PASSES_REMEMBERED = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class BucketPlan:
     """The buckets that a network expects to need in its next pass. It keeps neither the network nor its group alive."""
 
     buckets: Sequence[Bucket]
@@ -43,7 +43,7 @@ class Plan:
 
 
 class Network(Protocol):
-    plan: Plan | None
+    plan: BucketPlan | None
     flags_changed: bool  # since its last pass, on this rank
 
     def join_pass(self) -> None:
@@ -61,12 +61,12 @@ class Coordinator:
         self.control = ControlGroup(group, timeout)
         self.networks: weakref.WeakValueDictionary[int, Network] = weakref.WeakValueDictionary()
         self._ids = itertools.count()
-        self._plans: dict[int, Plan] = {}
+        self._plans: dict[int, BucketPlan] = {}
         self._history: deque[frozenset[int]] = deque(maxlen=_PASSES_REMEMBERED)  # the networks that could overlap
         self._planned_id = -1
         self._exchange: Callable[[], np.ndarray]
         # The current pass. It stays open after an error, since other ranks count on the rest of the plan.
-        self.plan: Plan | None = None
+        self.plan: BucketPlan | None = None
         self.sent = 0
         self.is_open = False
         self.reached: list[int] = []
@@ -184,7 +184,7 @@ def watch_other_collectives() -> bool:
     return before_every_collective(_interrupt) is not None
 
 
-class Link:
+class GroupLink:
     """A wrapped network's process group, and its place with the coordinator of those ranks. Making one is local."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:

@@ -18,7 +18,7 @@ from torch import nn
 
 from monai_ddp_ext.ddp.analysis.usage import Fact, Step, Trait
 from monai_ddp_ext.ddp.reducer.buckets import Bucket, average_sparse, partition
-from monai_ddp_ext.ddp.reducer.coordinator import Link, Plan, watch_other_collectives
+from monai_ddp_ext.ddp.reducer.coordinator import BucketPlan, GroupLink, watch_other_collectives
 
 _LONGEST_REQUIRED_STREAK = 64
 
@@ -32,11 +32,11 @@ class _Group:
 
 
 class Reducer:
-    def __init__(self, parameters: Sequence[nn.Parameter], link: Link, cap: int, may_overlap: bool) -> None:
+    def __init__(self, parameters: Sequence[nn.Parameter], link: GroupLink, cap: int, may_overlap: bool) -> None:
         self._parameters, self._link = parameters, link
         self._groups = [_Group(np.array(members)) for members in reversed(partition(parameters, cap))]
         self._overlaps = may_overlap and len(self._groups) > 1 and watch_other_collectives()
-        self.plan: Plan | None = None
+        self.plan: BucketPlan | None = None
         self.expected = [1] * len(parameters)  # gradients in one pass; re-entrant checkpointing can give several
         self._awaited: dict[Bucket, list[int]] = {}  # each planned bucket's members, the last to arrive first
         self._needed: list[Bucket] = []
@@ -121,4 +121,4 @@ class Reducer:
             position = step.positions.tolist().__getitem__
             self._awaited = {bucket: sorted(bucket.members, key=position, reverse=True) for bucket in trusted}
             trusted.sort(key=lambda bucket: position(self._awaited[bucket][0]))
-            self.plan = Plan(trusted, weakref.ref(self._link.group)) if trusted else None
+            self.plan = BucketPlan(trusted, weakref.ref(self._link.group)) if trusted else None

@@ -16,7 +16,7 @@ _FROM_GROUP = re.compile(r"(RuntimeError|torch\.distributed\.\w+): (?!DataLoader
 
 
 @dataclass(frozen=True)
-class Link:
+class ChainedError:
     """One exception in a chain. `link` says how the one before leads to it."""
 
     link: Literal["raised", "cause", "context"]
@@ -24,14 +24,14 @@ class Link:
     frames: list[Frame] = field(default_factory=list)
 
     @property
-    def original(self) -> "Link":
+    def original(self) -> "ChainedError":
         """An error from a data loader or `mp.spawn` only quotes the traceback of the real one."""
         first = self.text.partition("The above exception was the direct cause")[0]
         _, found, quoted = first.rpartition(_TRACEBACK)
         error = _ERROR_LINE.search(quoted.lstrip("\n")) if found else None
         if error is None:
             return self
-        return Link(self.link, error.string[error.start() :].strip(), frames_in(quoted) or self.frames)
+        return ChainedError(self.link, error.string[error.start() :].strip(), frames_in(quoted) or self.frames)
 
     @property
     def headline(self) -> str:
@@ -50,18 +50,19 @@ class Raised:
     """A Python error with those behind it, outermost first."""
 
     time: float
-    chain: list[Link]
+    chain: list[ChainedError]
     traceback: str = ""
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Raised":
         chain = [
-            Link(each["link"], each["text"], [Frame(*frame) for frame in each["frames"]]) for each in data["chain"]
+            ChainedError(each["link"], each["text"], [Frame(*frame) for frame in each["frames"]])
+            for each in data["chain"]
         ]
         return cls(data["time"], chain, data["traceback"])
 
     @property
-    def own(self) -> list[Link]:
+    def own(self) -> list[ChainedError]:
         """The error and what it wraps. A `sys.exit(1)` in an `except` block wraps the error that was caught."""
         links = self.chain[:1]
         for link in self.chain[1:]:

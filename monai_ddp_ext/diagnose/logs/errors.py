@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
-from monai_ddp_ext.diagnose.logs.lines import Line, Place
+from monai_ddp_ext.diagnose.logs.lines import Line, Position
 from monai_ddp_ext.diagnose.logs.patterns import (
     ECHO,
     INTERRUPTED,
@@ -35,7 +35,7 @@ class Weight(IntEnum):
 @dataclass(eq=False)
 class Error:
     message: str
-    place: Place
+    position: Position
     rank: int | None
     weight: Weight
     sign: Sign | None
@@ -157,7 +157,7 @@ class ErrorReader:
         return True
 
     def _rest(self, line: Line, stream: _Stream, rest: str) -> bool:
-        self.read(Line(line.place, rest, "", line.rank))
+        self.read(Line(line.position, rest, "", line.rank))
         return True
 
     def _error(self, line: Line, stream: _Stream) -> bool:
@@ -258,7 +258,7 @@ class ErrorReader:
         rank = self.rank if line.rank is None else line.rank
         if rank is None and (own := re.search(r"\[(?:PG [^\]]*)?Rank (\d+)\]", message)):
             rank = int(own[1])
-        error = Error(message, line.place, rank, weight, sign_of(message, frames), self.progress, untyped)
+        error = Error(message, line.position, rank, weight, sign_of(message, frames), self.progress, untyped)
         if not untyped:
             self._absorb_notices(error)
         inner, link, stream.link = stream.last, stream.link, None
@@ -305,6 +305,6 @@ def _merge(inner: Error, outer: Error, link: str) -> Error:
     expected = link == "During" and inner.cause == "exception" and outer.cause not in NOT_CAUSES
     vague = inner.cause in (WRAPPER, LAUNCHER) and outer.cause != LAUNCHER
     if expected or vague or (outer.specific and not inner.specific and (inner.cause != ECHO or link == "direct")):
-        inner.message, inner.sign, inner.place = outer.message, outer.sign, outer.place
+        inner.message, inner.sign, inner.position = outer.message, outer.sign, outer.position
     inner.weight, inner.progress = max(inner.weight, outer.weight), outer.progress
     return inner

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from monai_ddp_ext.diagnose.logs.lines import Line, Place
+from monai_ddp_ext.diagnose.logs.lines import Line, Position
 
 # Linux's numbers: the log is read on any system, but nearly always written on Linux.
 _SIGNALS = {1: "HUP", 2: "INT", 3: "QUIT", 4: "ILL", 6: "ABRT", 7: "BUS", 8: "FPE", 9: "KILL", 11: "SEGV", 15: "TERM"}
@@ -50,7 +50,7 @@ _TABLE_RANK = re.compile(r"rank *: (\d+) \(local_rank")
 @dataclass
 class Exit:
     text: str
-    place: Place
+    position: Position
     rank: int | None
     signal: str | None
     """Such as "SIGKILL"; None for a plain exit code."""
@@ -63,7 +63,7 @@ class ExitReader:
     def __init__(self) -> None:
         self.stopped: Exit | None = None
         """The whole job was told to stop."""
-        self.succeeded: Place | None = None
+        self.succeeded: Position | None = None
         """The last line with exit code 0."""
         self.table_rank: int | None = None
         """The rank of the entry in torchrun's closing table that is being read."""
@@ -90,7 +90,7 @@ class ExitReader:
             if len(self._cleaned_up) < 10_000:
                 self._cleaned_up.add(cleaned[1] or cleaned[2])
         elif _STOPPED.search(body):
-            self.stopped = self.stopped or Exit(body[:300], line.place, None, "SIGTERM", progress)
+            self.stopped = self.stopped or Exit(body[:300], line.position, None, "SIGTERM", progress)
         elif ending := next(filter(None, (pattern.search(body) for pattern in _ENDINGS)), None):
             self._record(line, ending.groupdict(), progress)
         else:
@@ -99,15 +99,15 @@ class ExitReader:
 
     def _record(self, line: Line, found: dict[str, str | None], progress: float) -> None:
         if found.get("code") == "0":
-            self.succeeded = line.place
+            self.succeeded = line.position
             return
         rank, pid = found.get("rank"), found.get("pid")
-        ended = Exit(line.body[-300:], line.place, int(rank) if rank else line.rank, _signal(found), progress)
+        ended = Exit(line.body[-300:], line.position, int(rank) if rank else line.rank, _signal(found), progress)
         if pid and not rank:
             ended.rank = self.table_rank
         if len(self._exits) < 10_000:
             # The table has the global rank, where the line before it had the local one.
-            self._exits.setdefault(pid or str(line.place), ended).rank = ended.rank
+            self._exits.setdefault(pid or str(line.position), ended).rank = ended.rank
 
 
 def _signal(found: dict[str, str | None]) -> str | None:

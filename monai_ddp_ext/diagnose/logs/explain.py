@@ -8,7 +8,7 @@ from monai_ddp_ext.diagnose.causes import CAUSES, Cause, cause_of
 from monai_ddp_ext.diagnose.logs.errors import Error, Weight
 from monai_ddp_ext.diagnose.logs.exits import Exit
 from monai_ddp_ext.diagnose.logs.job import JobLog
-from monai_ddp_ext.diagnose.logs.lines import Place, read_lines
+from monai_ddp_ext.diagnose.logs.lines import Position, read_lines
 from monai_ddp_ext.diagnose.logs.own_report import Closing, ClosingReader
 from monai_ddp_ext.diagnose.logs.patterns import ECHO, INTERRUPTED, LAUNCHER, WRAPPER
 
@@ -72,7 +72,7 @@ def explain(log: TextIO) -> Explanation:
 
 def _latest(earlier: Explanation | None, job: JobLog, ours: ClosingReader) -> Explanation:
     found = _judge(job)
-    if (closing := ours.closing) and not (job.finished and job.finish and job.finish.place > closing.place):
+    if (closing := ours.closing) and not (job.finished and job.finish and job.finish.position > closing.position):
         found = _of_closing(closing)
     if earlier is None or earlier.cause in (None, "unknown"):
         return found
@@ -84,11 +84,11 @@ def _latest(earlier: Explanation | None, job: JobLog, ours: ClosingReader) -> Ex
 _CLEAN = Explanation(None, "finished")
 
 
-def _of(cause: Cause, rank: int | None, evidence: str, place: Place | None) -> Explanation:
+def _of(cause: Cause, rank: int | None, evidence: str, position: Position | None) -> Explanation:
     text = _plain(evidence)
     if len(text) > MAX_EVIDENCE:
         text = f"{text[: MAX_EVIDENCE * 2 // 3]} ... {text[-MAX_EVIDENCE // 3 :]}"
-    return Explanation(cause.name, cause.summary, rank, text, cause.remedy, place.number if place else None)
+    return Explanation(cause.name, cause.summary, rank, text, cause.remedy, position.number if position else None)
 
 
 def _plain(text: str) -> str:
@@ -103,7 +103,7 @@ def _of_closing(closing: Closing) -> Explanation:
     cause = replace(
         cause, summary=_plain(closing.summary) or cause.summary, remedy=_plain(closing.remedy) or cause.remedy
     )
-    return _of(cause, closing.rank, closing.evidence, closing.place)
+    return _of(cause, closing.rank, closing.evidence, closing.position)
 
 
 def _judge(job: JobLog) -> Explanation:
@@ -111,14 +111,16 @@ def _judge(job: JobLog) -> Explanation:
         return _CLEAN
     suspects = [] if job.finished else _suspects(job)
     if job.nan:
-        suspects.append((6, _of(CAUSES["non_finite_loss"], job.nan.rank, job.nan.text, job.nan.place)))
+        suspects.append((6, _of(CAUSES["non_finite_loss"], job.nan.rank, job.nan.text, job.nan.position)))
     if not suspects:
         return _unknown(job)
     _, found = min(suspects, key=lambda suspect: suspect[0])
     if found.cause == "hang" and (skipped := job.skipped_run):
-        return _of(CAUSES["empty_batch"], skipped.rank, skipped.text, skipped.place).noting("The others waited for it.")
+        return _of(CAUSES["empty_batch"], skipped.rank, skipped.text, skipped.position).noting(
+            "The others waited for it."
+        )
     if job.nan and found.cause != "non_finite_loss":
-        return found.noting(f"The loss had been NaN or infinite since line {job.nan.place.number}.")
+        return found.noting(f"The loss had been NaN or infinite since line {job.nan.position.number}.")
     return found
 
 
@@ -140,10 +142,10 @@ def _standing(error: Error, job: JobLog, crashed: bool) -> float | None:
     if error.weight is Weight.HANDLED or error.cause in (ECHO, LAUNCHER):
         return None
     stopped = job.endings.stopped
-    if stopped and error.place > stopped.place and error.cause != "host_out_of_memory":
+    if stopped and error.position > stopped.position and error.cause != "host_out_of_memory":
         return None
     # Auto3DSeg prints a failed child's progress after its errors, so count only up to the child's end.
-    until = next((ended.progress for ended in job.endings.exits if ended.place > error.place), job.progress)
+    until = next((ended.progress for ended in job.endings.exits if ended.position > error.position), job.progress)
     went_on = 0 if error.weight is Weight.FATAL else until - error.progress
     if went_on >= 1:
         if error.weight is Weight.UNCAUGHT:
@@ -172,19 +174,19 @@ def _of_signal(ended: Exit) -> Explanation:
     if ended.signal in _FROM_OUTSIDE:
         cause = replace(cause, remedy=_STOPPED)
     named = re.search("signal|CANCELLED", ended.text)
-    return _of(cause, ended.rank, ended.text if named else f"{ended.signal}: {ended.text}", ended.place)
+    return _of(cause, ended.rank, ended.text if named else f"{ended.signal}: {ended.text}", ended.position)
 
 
 def _of_error(error: Error, job: JobLog) -> Explanation:
     if error.cause == INTERRUPTED:
-        return _of(replace(CAUSES["killed"], remedy="Someone pressed Ctrl-C."), None, error.message, error.place)
+        return _of(replace(CAUSES["killed"], remedy="Someone pressed Ctrl-C."), None, error.message, error.position)
     cause = cause_of(error.sign) or CAUSES["exception"]
     if cause.name != "hang":
-        return _of(cause, _rank_of(error, job), error.message, error.place)
+        return _of(cause, _rank_of(error, job), error.message, error.position)
     # The worker that reports a timeout is one that waited.
     late = re.search(r"Ranks? (\d+) failed to pass monitoredBarrier", error.message)
     own = "DataLoader timed out" in error.message
-    found = _of(cause, int(late[1]) if late else _rank_of(error, job) if own else None, error.message, error.place)
+    found = _of(cause, int(late[1]) if late else _rank_of(error, job) if own else None, error.message, error.position)
     waited = sorted({other.rank for other in job.reader.errors if other.cause == "hang" and other.rank is not None})
     if waited and found.rank is None:
         return found.noting(f"Gave up waiting, so not the one that stalled: worker {', '.join(map(str, waited))}.")
@@ -213,10 +215,10 @@ def _unknown(job: JobLog) -> Explanation:
     echoes = [error for error in job.reader.errors if error.cause == ECHO and error.weight > Weight.HANDLED]
     silent = [ended for ended in job.endings.exits if not echoes or ended.rank not in [echo.rank for echo in echoes]]
     if silent and all(echo.rank is not None for echo in echoes) and (silent[0].rank is not None or not echoes):
-        found = _of(unknown, silent[0].rank, silent[0].text, silent[0].place)
+        found = _of(unknown, silent[0].rank, silent[0].text, silent[0].position)
         return found.noting("A process failed, but the log does not hold its error. It would stand above this line.")
     if echoes:
-        return _of(replace(unknown, remedy=_ONLY_ECHO), None, echoes[0].message, echoes[0].place)
+        return _of(replace(unknown, remedy=_ONLY_ECHO), None, echoes[0].message, echoes[0].position)
     if frame := job.reader.cut_off():
         return _of(unknown, None, f"A traceback is cut off before its error, at: {frame}", None)
     if job.reader.errors:
@@ -224,5 +226,5 @@ def _unknown(job: JobLog) -> Explanation:
         note = (
             "The log does not hold the child's error." if last.cause == LAUNCHER else "This did not end the training."
         )
-        return _of(unknown, None, last.message, last.place).noting(note)
+        return _of(unknown, None, last.message, last.position).noting(note)
     return _of(unknown, None, "The log shows neither an error nor the end of a training.", None)

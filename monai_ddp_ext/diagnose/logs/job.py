@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from monai_ddp_ext.diagnose.logs.errors import RECOVERY, ErrorReader, Weight
 from monai_ddp_ext.diagnose.logs.exits import ExitReader
-from monai_ddp_ext.diagnose.logs.lines import Line, Place
+from monai_ddp_ext.diagnose.logs.lines import Line, Position
 from monai_ddp_ext.diagnose.logs.patterns import INTERRUPTED
 
 _STEP = re.compile(r"(?<!job )\b(?:epoch|iter(?:ation)?|step)\b\W{0,3}\d|^\d+/\d+, train_loss")
@@ -29,7 +29,7 @@ _SKIPPED_RUN = "`dataloader` is empty or the specified `epoch_length` is 0"
 @dataclass
 class Mark:
     text: str
-    place: Place
+    position: Position
     rank: int | None
     progress: float
 
@@ -58,13 +58,13 @@ class JobLog:
         if self.done and not errors and not self.endings.exits:
             return True
         if self.endings.succeeded and not self.endings.exits and all(e.weight < Weight.FATAL for e in errors):
-            return all(error.place < self.endings.succeeded for error in errors if error.cause != INTERRUPTED)
+            return all(error.position < self.endings.succeeded for error in errors if error.cause != INTERRUPTED)
         if self.finish is None:
             return False
         # MONAI Label and many job scripts print "finished" after a crash too, so training must have gone on.
         deadly = [error.progress for error in errors if error.weight >= Weight.UNCAUGHT]
         deadly += [ended.progress for ended in (*self.endings.exits, self.endings.stopped) if ended]
-        return all(error.place < self.finish.place for error in errors) and all(
+        return all(error.position < self.finish.position for error in errors) and all(
             self.finish.progress - progress >= 1 for progress in deadly
         )
 
@@ -82,7 +82,7 @@ class JobLog:
 
     def _routine(self, line: Line) -> None:
         words = line.body.lower()
-        mark = Mark(line.body[-300:], line.place, line.rank, self.progress)
+        mark = Mark(line.body[-300:], line.position, line.rank, self.progress)
         stepped = _STEP.search(words)
         if "%|" in words:
             self.reader.progress += 0.25  # A progress bar draws itself once more as its process dies.

@@ -56,7 +56,7 @@ _LEVEL = re.compile(
 )
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """Where a printed line stands. Many share a line of the file if they were saved escaped, or end in CR."""
 
     order: int
@@ -65,7 +65,7 @@ class Place(NamedTuple):
 
 @dataclass(slots=True)
 class Line:
-    place: Place
+    position: Position
     body: str
     """What the program printed, without what loggers, launchers and CI put before it."""
     prefix: str
@@ -92,7 +92,7 @@ def lines_of(text: str, first: int = 1, order: Iterator[int] | None = None) -> I
                 if named := _RANK.search(prefix):
                     rank = int(named[named.lastindex or 0])
                 if body := part[len(prefix) :].rstrip():
-                    yield Line(Place(next(order), number), body, prefix, rank, _level(prefix))
+                    yield Line(Position(next(order), number), body, prefix, rank, _level(prefix))
 
 
 def _level(prefix: str) -> str:

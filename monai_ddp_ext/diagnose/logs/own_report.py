@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from monai_ddp_ext.diagnose.causes import CAUSES
-from monai_ddp_ext.diagnose.logs.lines import Line, Place
+from monai_ddp_ext.diagnose.logs.lines import Line, Position
 
 _FAILED = re.compile(r"(?:^|TrainingFailed: )Training failed(?: on worker (\d{1,6}) \(.{0,300}?\)[\w ]*)?: (.*)\.$")
 _STOPPED = re.compile(r"(?:^|TrainingFailed: )Training was stopped\. (.+)")
@@ -23,7 +23,7 @@ _MAX_LINES = 20
 
 @dataclass
 class Closing:
-    place: Place
+    position: Position
     cause: str | None = None
     summary: str = ""
     rank: int | None = None
@@ -57,7 +57,7 @@ class ClosingReader:
 
     def _read_report(self, line: Line) -> None:
         """The fields that stand before `attempts`."""
-        report = self._report = self._report or Closing(line.place)
+        report = self._report = self._report or Closing(line.position)
         for name, value in _FIELD.findall(line.body[:20_000]):
             if name == "attempts":
                 self.closing = report if report.cause is None or report.cause in CAUSES else None
@@ -71,11 +71,11 @@ class ClosingReader:
 
 def _headline(line: Line) -> Closing | None:
     if re.fullmatch(r"Training finished after \d+ restarts?\.", line.body):
-        return Closing(line.place)
+        return Closing(line.position)
     if stopped := _STOPPED.search(line.body):
-        return Closing(line.place, "killed", "stopped on request", None, stopped[1], "Start it again to go on.")
+        return Closing(line.position, "killed", "stopped on request", None, stopped[1], "Start it again to go on.")
     if failed := _FAILED.search(line.body):
         for summary, cause in _SUMMARIES.items():
             if failed[2].startswith(summary):
-                return Closing(line.place, cause, failed[2], int(failed[1]) if failed[1] else None)
+                return Closing(line.position, cause, failed[2], int(failed[1]) if failed[1] else None)
     return None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from monai_ddp_ext.tracking.filestore.layout import has_entries, local_path
 from monai_ddp_ext.tracking.filestore.metadata import Document
-from monai_ddp_ext.tracking.filestore.survey import Place
+from monai_ddp_ext.tracking.filestore.survey import StoreEntry
 
 
 class Artifacts:
@@ -15,10 +15,10 @@ class Artifacts:
     moves no folders, so with `as_they_lie` it names the folder's present place.
     """
 
-    def __init__(self, root: Path, experiments: list[Place], as_they_lie: bool) -> None:
+    def __init__(self, root: Path, experiments: list[StoreEntry], as_they_lie: bool) -> None:
         self.as_they_lie = as_they_lie
         self._root = root
-        self._experiments = {place.id: place for place in experiments}
+        self._experiments = {entry.id: entry for entry in experiments}
 
     def home(self, folder: Path, *ids: str) -> Path:
         return folder if self.as_they_lie else self._root.joinpath(*ids)

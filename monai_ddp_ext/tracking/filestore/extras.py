@@ -19,7 +19,7 @@ from monai_ddp_ext.tracking.filestore.metadata import (
     one_of,
     optional,
 )
-from monai_ddp_ext.tracking.filestore.scan import Record, Scanner
+from monai_ddp_ext.tracking.filestore.scan import Scanner, StoreRecord
 
 _TRACE_INFO = "trace_info.yaml"
 _TRACE_LOCATION = "mlflow.artifactLocation"
@@ -44,7 +44,7 @@ def milliseconds(time: Any) -> int | None:
         return None
 
 
-def datasets(scanner: Scanner, experiment: Record) -> Iterator[Record]:
+def datasets(scanner: Scanner, experiment: StoreRecord) -> Iterator[StoreRecord]:
     def complete(document: Document) -> None:
         document.insist("name", is_text)
         document.insist("digest", is_text)
@@ -55,10 +55,10 @@ def datasets(scanner: Scanner, experiment: Record) -> Iterator[Record]:
 
     for folder in scanner.folders(experiment.folder / "datasets"):
         if meta := scanner.document(folder / META, complete):
-            yield Record("dataset", folder.name, folder, meta, experiment)
+            yield StoreRecord("dataset", folder.name, folder, meta, experiment)
 
 
-def links(scanner: Scanner, run: Record, known_datasets: list[Record]) -> Iterator[Record]:
+def links(scanner: Scanner, run: StoreRecord, known_datasets: list[StoreRecord]) -> Iterator[StoreRecord]:
     """The datasets and models that a run read, and the models that it wrote."""
 
     def complete_input(folder: Path, document: Document) -> None:
@@ -93,10 +93,10 @@ def links(scanner: Scanner, run: Record, known_datasets: list[Record]) -> Iterat
             elif meta := scanner.document(folder / META, partial(complete, folder)):
                 if meta["source_type"] == "MODEL":
                     scanner.note("newer_mlflow", folder, "a model as a run's input")
-                yield Record(kind, folder.name, folder, meta, run)
+                yield StoreRecord(kind, folder.name, folder, meta, run)
 
 
-def models(scanner: Scanner, artifacts: Artifacts, experiment: Record) -> Iterator[Record]:
+def models(scanner: Scanner, artifacts: Artifacts, experiment: StoreRecord) -> Iterator[StoreRecord]:
     def complete(folder: Path, document: Document) -> None:
         home = artifacts.home(folder / "artifacts", experiment.id, MODELS, folder.name, "artifacts")
         document.pin("model_id", folder.name)
@@ -116,10 +116,10 @@ def models(scanner: Scanner, artifacts: Artifacts, experiment: Record) -> Iterat
         if meta := scanner.document(folder / META, partial(complete, folder), tags):
             scanner.note("newer_mlflow", folder, "a logged model")
             params, metrics = scanner.values(folder / "params"), scanner.files(folder / "metrics")
-            yield Record("model", folder.name, folder, meta, experiment, tags, params, metrics, live=True)
+            yield StoreRecord("model", folder.name, folder, meta, experiment, tags, params, metrics, live=True)
 
 
-def traces(scanner: Scanner, artifacts: Artifacts, experiment: Record) -> Iterator[Record]:
+def traces(scanner: Scanner, artifacts: Artifacts, experiment: StoreRecord) -> Iterator[StoreRecord]:
     """A trace's request metadata are its `params`."""
 
     def complete(folder: Path, document: Document) -> None:
@@ -152,7 +152,7 @@ def traces(scanner: Scanner, artifacts: Artifacts, experiment: Record) -> Iterat
             continue
         if "trace_id" in meta:
             scanner.note("newer_mlflow", folder, "a trace that MLflow 3 wrote")
-        trace = Record(
+        trace = StoreRecord(
             "trace", folder.name, folder, meta, experiment, tags, scanner.values(folder / "request_metadata")
         )
         yield trace
@@ -175,7 +175,7 @@ def _is_new_trace(fields: dict[str, Any], trace_id: str) -> bool:
     )
 
 
-def _assessments(scanner: Scanner, trace: Record) -> Iterator[Record]:
+def _assessments(scanner: Scanner, trace: StoreRecord) -> Iterator[StoreRecord]:
     def complete(document: Document) -> None:
         fields = document.fields
         verdict = next((key for key in ("feedback", "expectation", "issue") if fields.get(key)), "feedback")
@@ -191,10 +191,10 @@ def _assessments(scanner: Scanner, trace: Record) -> Iterator[Record]:
         if path.suffix != ".yaml" or "." in path.stem or not path.is_file():
             scanner.discard("stray", path)
         elif meta := scanner.document(path, complete):
-            yield Record("assessment", path.stem, path.parent, meta, trace)
+            yield StoreRecord("assessment", path.stem, path.parent, meta, trace)
 
 
-def registry(scanner: Scanner, artifacts: Artifacts) -> Iterator[Record]:
+def registry(scanner: Scanner, artifacts: Artifacts) -> Iterator[StoreRecord]:
     """A registered model's aliases are its `params`."""
 
     def complete(folder: Path, document: Document) -> None:
@@ -226,7 +226,9 @@ def registry(scanner: Scanner, artifacts: Artifacts) -> Iterator[Record]:
         meta = scanner.document(folder / META, partial(complete, folder), tags)
         if meta is None:
             continue
-        model = Record("registered_model", folder.name, folder, meta, None, tags, scanner.values(folder / "aliases"))
+        model = StoreRecord(
+            "registered_model", folder.name, folder, meta, None, tags, scanner.values(folder / "aliases")
+        )
         yield model
         for inner in versions:
             if not inner.name.removeprefix("version-").isdecimal():
@@ -234,7 +236,7 @@ def registry(scanner: Scanner, artifacts: Artifacts) -> Iterator[Record]:
                 continue
             tags = scanner.values(inner / "tags")
             if meta := scanner.document(inner / META, partial(complete_version, inner), tags):
-                yield Record("model_version", str(meta["version"]), inner, meta, model, tags)
+                yield StoreRecord("model_version", str(meta["version"]), inner, meta, model, tags)
 
 
 def _complete_times(folder: Path, document: Document) -> None:

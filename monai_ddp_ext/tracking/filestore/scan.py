@@ -25,14 +25,14 @@ _LOST = "\N{REPLACEMENT CHARACTER}"
 
 
 @dataclass
-class Record:
+class StoreRecord:
     """An experiment, a run or anything else that has a folder and metadata."""
 
     kind: str
     id: str
     folder: Path
     meta: dict[str, Any]
-    parent: "Record | None" = None
+    parent: "StoreRecord | None" = None
     tags: dict[str, str] = field(default_factory=dict)
     params: dict[str, str] = field(default_factory=dict)
     metrics: dict[str, Path] = field(default_factory=dict)
@@ -202,7 +202,7 @@ class Scanner:
         if findings:
             self.damage(findings, *fixes, Write(path, document.dump(), document.raw))
 
-    def points(self, record: Record, key: str) -> Iterator[bytes]:
+    def points(self, record: StoreRecord, key: str) -> Iterator[bytes]:
         """The whole points of one metric, in blocks of lines."""
         path, of_model = record.metrics[key], record.kind == "model"
         with self.reading(path):

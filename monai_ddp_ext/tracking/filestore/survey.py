@@ -14,17 +14,17 @@ from monai_ddp_ext.tracking.filestore.scan import Scanner
 
 
 @dataclass
-class Place:
+class StoreEntry:
     """A folder and its ID. Where the two differ, repair moves the folder."""
 
     folder: Path
     id: str
     deleted: bool = False
-    runs: list["Place"] = field(default_factory=list)
+    runs: list["StoreEntry"] = field(default_factory=list)
     inner_copies: list[Path] = field(default_factory=list)
 
 
-def survey(scanner: Scanner) -> list[Place]:
+def survey(scanner: Scanner) -> list[StoreEntry]:
     """The experiments with their runs, active ones first."""
     root = scanner.root
     folders, loose_runs = [], []
@@ -42,8 +42,8 @@ def survey(scanner: Scanner) -> list[Place]:
         else:
             _foreign(scanner, folder, harmless=bool(EXPERIMENT_ID.fullmatch(folder.name)))
     experiments = _name_experiments(scanner, folders)
-    runs = [(place, folder) for place in experiments for folder in _run_folders(scanner, place, place.folder)]
-    by_id = {place.id: place for place in experiments}
+    runs = [(entry, folder) for entry in experiments for folder in _run_folders(scanner, entry, entry.folder)]
+    by_id = {entry.id: entry for entry in experiments}
     for folder in loose_runs:
         if home := by_id.get(_recorded(folder, "experiment_id")) or next(iter(experiments), None):
             runs.append((home, folder))
@@ -65,7 +65,7 @@ def _describes_experiment(folder: Path) -> bool:
     return b"artifact_location:" in layout.peek(folder / META)
 
 
-def _run_folders(scanner: Scanner, experiment: Place, parent: Path) -> list[Path]:
+def _run_folders(scanner: Scanner, experiment: StoreEntry, parent: Path) -> list[Path]:
     found = []
     for folder in scanner.folders(parent):
         if folder.name in (*layout.EXPERIMENT_FOLDERS, META):
@@ -105,12 +105,12 @@ def _is_alias(folder: Path, root: Path) -> bool:
     return target.is_relative_to(root) and target.name != folder.name
 
 
-def _name_experiments(scanner: Scanner, folders: list[Path]) -> list[Place]:
+def _name_experiments(scanner: Scanner, folders: list[Path]) -> list[StoreEntry]:
     def rank(folder: Path) -> tuple[bool, bool, bool]:
         return folder.parent.name == TRASH, recorded[folder] != folder.name, not folder.name.isdecimal()
 
     recorded = {folder: _recorded(folder, "experiment_id") for folder in folders}
-    taken: dict[str, Place] = {}
+    taken: dict[str, StoreEntry] = {}
     for folder in sorted(folders, key=rank):
         original = taken.get(recorded[folder]) or taken.get(folder.name)
         if original and layout.holds_runs(folder) and _adds_nothing(folder, original.folder):
@@ -121,12 +121,12 @@ def _name_experiments(scanner: Scanner, folders: list[Path]) -> list[Place]:
             choices.append(recorded[folder])
         choices.append(str(int(_digest(folder, scanner.root)[:14], 16)))
         chosen = next(choice for choice in choices if choice not in taken)
-        taken[chosen] = Place(folder, chosen, deleted=folder.parent == scanner.root / TRASH)
+        taken[chosen] = StoreEntry(folder, chosen, deleted=folder.parent == scanner.root / TRASH)
     return list(taken.values())
 
 
-def _name_runs(scanner: Scanner, runs: list[tuple[Place, Path]]) -> None:
-    claims: dict[str, list[tuple[Place, Path]]] = defaultdict(list)
+def _name_runs(scanner: Scanner, runs: list[tuple[StoreEntry, Path]]) -> None:
+    claims: dict[str, list[tuple[StoreEntry, Path]]] = defaultdict(list)
     for experiment, folder in runs:
         claims[_claimed_id(folder) or _digest(folder, scanner.root)].append((experiment, folder))
     for run_id, rivals in claims.items():
@@ -138,12 +138,12 @@ def _name_runs(scanner: Scanner, runs: list[tuple[Place, Path]]) -> None:
                 )
             )
         (experiment, original), *copies = rivals
-        experiment.runs.append(Place(original, run_id, experiment.deleted))
+        experiment.runs.append(StoreEntry(original, run_id, experiment.deleted))
         for experiment, copy in copies:
             if _adds_nothing(copy, original):
                 scanner.discard("duplicate", copy, f"of {original.relative_to(scanner.root)}")
             else:
-                experiment.runs.append(Place(copy, _digest(copy, scanner.root), experiment.deleted))
+                experiment.runs.append(StoreEntry(copy, _digest(copy, scanner.root), experiment.deleted))
 
 
 def _claimed_id(folder: Path) -> str | None:

@@ -11,65 +11,65 @@ from monai_ddp_ext.tracking.filestore.fixes import MakeFolder, Move
 from monai_ddp_ext.tracking.filestore.layout import META, RUN_FOLDERS, has_entries, local_path
 from monai_ddp_ext.tracking.filestore.metadata import Document, is_name, is_text, is_whole, one_of, optional
 from monai_ddp_ext.tracking.filestore.points import MetricReader
-from monai_ddp_ext.tracking.filestore.scan import Record, Scanner
-from monai_ddp_ext.tracking.filestore.survey import Place, survey
+from monai_ddp_ext.tracking.filestore.scan import Scanner, StoreRecord
+from monai_ddp_ext.tracking.filestore.survey import StoreEntry, survey
 
 STATUSES = {1: "RUNNING", 2: "SCHEDULED", 3: "FINISHED", 4: "FAILED", 5: "KILLED"}
 _NUMBERS = {name: number for number, name in STATUSES.items()}
 
 
-def walk(scanner: Scanner, as_they_lie: bool = False) -> Iterator[Record]:
+def walk(scanner: Scanner, as_they_lie: bool = False) -> Iterator[StoreRecord]:
     """Every record, each after its parent. The caller reads a record's metrics before it asks for the next."""
     experiments = survey(scanner)
     artifacts = Artifacts(scanner.root, experiments, as_they_lie)
-    scanner.runs_in_all = sum(len(place.runs) for place in experiments)
+    scanner.runs_in_all = sum(len(entry.runs) for entry in experiments)
     names = set()
     if "artifacts" in scanner.root.parts:
         scanner.note("store_path", scanner.root)
-    for place in experiments:
-        experiment = _experiment(scanner, artifacts, place)
+    for entry in experiments:
+        experiment = _experiment(scanner, artifacts, entry)
         if experiment is None:
             continue
         if experiment.meta["name"] in names:
-            scanner.note("same_name", place.folder, experiment.meta["name"])
+            scanner.note("same_name", entry.folder, experiment.meta["name"])
         names.add(experiment.meta["name"])
         scanner.report.experiments += 1
         yield experiment
         datasets = list(extras.datasets(scanner, experiment))
         yield from datasets
-        for run_place in place.runs:
-            if run := _run(scanner, artifacts, experiment, run_place):
+        for run_entry in entry.runs:
+            if run := _run(scanner, artifacts, experiment, run_entry):
                 scanner.report.runs += 1
                 yield run
                 yield from extras.links(scanner, run, datasets)
-                _settle(scanner, run_place, place.folder)
+                _settle(scanner, run_entry, entry.folder)
                 scanner.tick()
-        for copy in reversed(place.inner_copies):
+        for copy in reversed(entry.inner_copies):
             scanner.discard("stray", copy / META, "an experiment inside another")
         yield from extras.models(scanner, artifacts, experiment)
         yield from extras.traces(scanner, artifacts, experiment)
-        _settle(scanner, place, place.folder.parent)
+        _settle(scanner, entry, entry.folder.parent)
     yield from extras.registry(scanner, artifacts)
 
 
-def _settle(scanner: Scanner, place: Place, parent: Path) -> None:
-    if place.folder != (proper := parent / place.id):
-        finding = scanner.finding("misplaced", place.folder, f"belongs at {proper.relative_to(scanner.root)}")
-        scanner.damage([finding], Move(place.folder, proper))
+def _settle(scanner: Scanner, entry: StoreEntry, parent: Path) -> None:
+    if entry.folder != (proper := parent / entry.id):
+        finding = scanner.finding("misplaced", entry.folder, f"belongs at {proper.relative_to(scanner.root)}")
+        scanner.damage([finding], Move(entry.folder, proper))
 
 
-def _experiment(scanner: Scanner, artifacts: Artifacts, place: Place) -> Record | None:
-    folder, home = place.folder, artifacts.home(place.folder, place.id)
+def _experiment(scanner: Scanner, artifacts: Artifacts, entry: StoreEntry) -> StoreRecord | None:
+    folder, home = entry.folder, artifacts.home(entry.folder, entry.id)
 
     def created() -> int:
-        starts = (_time_span(run.folder)[0] for run in place.runs)
+        starts = (_time_span(run.folder)[0] for run in entry.runs)
         return min(starts, default=extras.modified(folder))
 
     def complete(document: Document) -> None:
         old_id = str(document.fields.get("experiment_id"))
-        document.pin("experiment_id", place.id, either_type=True)
-        document.pin("lifecycle_stage", "deleted" if place.deleted else "active")
-        document.need("name", is_name, "Default" if place.id == "0" else f"recovered-{place.id}")
+        document.pin("experiment_id", entry.id, either_type=True)
+        document.pin("lifecycle_stage", "deleted" if entry.deleted else "active")
+        document.need("name", is_name, "Default" if entry.id == "0" else f"recovered-{entry.id}")
         document.need("artifact_location", is_name, home.as_uri())
         document.allow("creation_time", optional(is_whole), created)
         document.allow("last_update_time", optional(is_whole), document.fields.get("creation_time"))
@@ -79,22 +79,22 @@ def _experiment(scanner: Scanner, artifacts: Artifacts, place: Place) -> Record 
             return
         # A location that the user chose does not exist either, until the first artifact is logged there.
         *_, store, name = ["", "", *str(path).replace("\\", "/").split("/")]
-        has_files = any(has_entries(run.folder / "artifacts") for run in place.runs)
-        if name in (place.id, old_id) and (has_files or (artifacts.as_they_lie and store == scanner.root.name)):
+        has_files = any(has_entries(run.folder / "artifacts") for run in entry.runs)
+        if name in (entry.id, old_id) and (has_files or (artifacts.as_they_lie and store == scanner.root.name)):
             document.correct("artifact_location", home.as_uri(), "moved_artifacts")
 
     tags = scanner.values(folder / "tags")
     meta = scanner.document(folder / META, complete, tags)
-    return None if meta is None else Record("experiment", place.id, folder, meta, tags=tags)
+    return None if meta is None else StoreRecord("experiment", entry.id, folder, meta, tags=tags)
 
 
-def _run(scanner: Scanner, artifacts: Artifacts, experiment: Record, place: Place) -> Record | None:
-    folder = place.folder
+def _run(scanner: Scanner, artifacts: Artifacts, experiment: StoreRecord, entry: StoreEntry) -> StoreRecord | None:
+    folder = entry.folder
     files = folder / "artifacts"
-    home = artifacts.home(files, experiment.id, place.id, "artifacts")
+    home = artifacts.home(files, experiment.id, entry.id, "artifacts")
 
     def artifact_uri() -> str:
-        inherited = f"{experiment.meta['artifact_location'].rstrip('/')}/{place.id}/artifacts"
+        inherited = f"{experiment.meta['artifact_location'].rstrip('/')}/{entry.id}/artifacts"
         return home.as_uri() if has_entries(files) else inherited
 
     def complete(document: Document) -> None:
@@ -109,11 +109,11 @@ def _run(scanner: Scanner, artifacts: Artifacts, experiment: Record, place: Plac
         # The oldest MLflow wrote only run_uuid, and the newest writes only run_id.
         for key in ("run_id", "run_uuid"):
             if key in fields or document.broken or key == "run_id":
-                document.pin(key, place.id)
+                document.pin(key, entry.id)
         # A run whose end nobody saw is not called finished.
         document.allow("status", one_of(*STATUSES), _NUMBERS["KILLED"])
-        document.allow("lifecycle_stage", one_of("active", "deleted"), lambda: _stage(place, fields))
-        document.allow("run_name", optional(is_text), tags.get("mlflow.runName") or f"recovered-{place.id[:8]}")
+        document.allow("lifecycle_stage", one_of("active", "deleted"), lambda: _stage(entry, fields))
+        document.allow("run_name", optional(is_text), tags.get("mlflow.runName") or f"recovered-{entry.id[:8]}")
         if "deleted_time" in fields:
             document.need("deleted_time", optional(is_whole), None)
         if "run_id" in document.corrected and has_entries(files):
@@ -129,11 +129,11 @@ def _run(scanner: Scanner, artifacts: Artifacts, experiment: Record, place: Plac
     live = meta.get("status", _NUMBERS["RUNNING"]) <= _NUMBERS["SCHEDULED"]
     params, metrics = scanner.values(folder / "params"), scanner.files(folder / "metrics")
     _require_folders(scanner, folder, live)
-    return Record("run", place.id, folder, meta, experiment, tags, params, metrics, live)
+    return StoreRecord("run", entry.id, folder, meta, experiment, tags, params, metrics, live)
 
 
-def _stage(place: Place, fields: dict[str, object]) -> str:
-    return "deleted" if place.deleted or is_whole(fields.get("deleted_time")) else "active"
+def _stage(entry: StoreEntry, fields: dict[str, object]) -> str:
+    return "deleted" if entry.deleted or is_whole(fields.get("deleted_time")) else "active"
 
 
 def _require_folders(scanner: Scanner, run: Path, live: bool) -> None:

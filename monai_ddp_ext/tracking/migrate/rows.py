@@ -11,7 +11,7 @@ from typing import Any
 
 from monai_ddp_ext.tracking.filestore.extras import milliseconds
 from monai_ddp_ext.tracking.filestore.layout import REPAIRED_TAG, local_path
-from monai_ddp_ext.tracking.filestore.scan import Record, Scanner
+from monai_ddp_ext.tracking.filestore.scan import Scanner, StoreRecord
 from monai_ddp_ext.tracking.filestore.walk import STATUSES
 from monai_ddp_ext.tracking.migrate.database import Database, Row
 from monai_ddp_ext.tracking.migrate.point_rows import copy_points
@@ -30,7 +30,7 @@ class Copier:
         self._experiment = 0
         self._datasets: dict[str, str] = {}
 
-    def copy(self, record: Record) -> None:
+    def copy(self, record: StoreRecord) -> None:
         if _NEEDS.get(record.kind, "runs") not in self._database.tables:
             self.limits["older_schema"] += 1
         elif getattr(self, f"_copy_{record.kind}")(record):
@@ -48,7 +48,7 @@ class Copier:
             if old and new and not old.exists() and new.exists():
                 self._database.put(table, key, {column: uri}, overwrite=True)
 
-    def _copy_experiment(self, record: Record) -> bool:
+    def _copy_experiment(self, record: StoreRecord) -> bool:
         meta, database = record.meta, self._database
         self._experiment, name = self._place_experiment(record)
         self._datasets = {}
@@ -64,7 +64,7 @@ class Copier:
         self._put_all("experiment_tags", key, _tags(record, new))
         return new
 
-    def _place_experiment(self, record: Record) -> tuple[int, str]:
+    def _place_experiment(self, record: StoreRecord) -> tuple[int, str]:
         """The experiment's ID and name in the database, where names are unique and IDs are numbers."""
         meta, database = record.meta, self._database
         name = meta["name"]
@@ -94,12 +94,12 @@ class Copier:
             self.remarks.append(f"Experiment '{name}' has the ID {number} in the database, not {record.id}.")
         return number, name
 
-    def _shares_runs(self, record: Record, number: int) -> bool:
+    def _shares_runs(self, record: StoreRecord, number: int) -> bool:
         """Whether the database's experiment is this one under another name."""
         runs = self._database.execute("SELECT run_uuid FROM runs WHERE experiment_id = ?", [number]).fetchall()
         return not runs or any((record.folder / run_id).is_dir() for (run_id,) in runs)
 
-    def _copy_run(self, record: Record) -> bool:
+    def _copy_run(self, record: StoreRecord) -> bool:
         meta, database, key = record.meta, self._database, {"run_uuid": record.id}
         state = _pick(meta, "user_id", "start_time", "end_time") | {"status": STATUSES[meta.get("status", 1)]}
         name = {"name": meta.get("run_name") or record.tags.get("mlflow.runName") or str(meta.get("name") or "")}
@@ -129,7 +129,7 @@ class Copier:
             database.put("tags", key | {"key": tag}, {"value": value}, overwrite=behind and tag != "mlflow.runName")
         return new
 
-    def _catch_up(self, record: Record, state: Row, name: Row, grew: bool) -> bool:
+    def _catch_up(self, record: StoreRecord, state: Row, name: Row, grew: bool) -> bool:
         """Update a run if the store knows more about it than the database does. Returns whether it did."""
         database, key = self._database, {"run_uuid": record.id}
         known = database.get("runs", key, ["status", "end_time"]) or {}
@@ -146,7 +146,7 @@ class Copier:
         database.put("runs", key, state, overwrite=True)
         return True
 
-    def _copy_dataset(self, record: Record) -> bool:
+    def _copy_dataset(self, record: StoreRecord) -> bool:
         meta = record.meta
         key = {"experiment_id": self._experiment} | _pick(meta, "name", "digest")
         values = {f"dataset_{name}": meta.get(name) for name in ("source_type", "source", "schema", "profile")}
@@ -154,7 +154,7 @@ class Copier:
         self._datasets[record.id] = (self._database.get("datasets", key, ["dataset_uuid"]) or {})["dataset_uuid"]
         return new
 
-    def _copy_input(self, record: Record) -> bool:
+    def _copy_input(self, record: StoreRecord) -> bool:
         assert record.parent
         source, run_id = record.meta["source_id"], record.parent.id
         if record.meta["source_type"] == "MODEL":
@@ -164,11 +164,11 @@ class Copier:
             return False
         return self._link(record, "DATASET", self._datasets[source], "RUN", run_id)
 
-    def _copy_output(self, record: Record) -> bool:
+    def _copy_output(self, record: StoreRecord) -> bool:
         assert record.parent
         return self._link(record, "RUN_OUTPUT", record.parent.id, "MODEL_OUTPUT", record.id)
 
-    def _link(self, record: Record, *ends: str) -> bool:
+    def _link(self, record: StoreRecord, *ends: str) -> bool:
         key = dict(zip(("source_type", "source_id", "destination_type", "destination_id"), ends, strict=True))
         link = {"input_uuid": uuid.uuid4().hex}
         new = self._database.put("inputs", key, link | {"step": record.meta.get("step") or 0})
@@ -177,7 +177,7 @@ class Copier:
                 self._database.put("input_tags", link | {"name": name}, {"value": str(value)})
         return new
 
-    def _copy_model(self, record: Record) -> bool:
+    def _copy_model(self, record: StoreRecord) -> bool:
         meta, database = record.meta, self._database
         key, owner = {"model_id": record.id}, {"experiment_id": self._experiment}
         state = _pick(meta, "status", "status_message") | {"last_updated_timestamp_ms": meta["last_updated_timestamp"]}
@@ -215,7 +215,7 @@ class Copier:
             self._database.put(table, key, values, overwrite=True)
         return later
 
-    def _copy_trace(self, record: Record) -> bool:
+    def _copy_trace(self, record: StoreRecord) -> bool:
         meta, database, key = record.meta, self._database, {"request_id": record.id}
         tags, metadata = dict(record.tags), dict(record.params)
         values = _pick(meta, "client_request_id", "request_preview", "response_preview") | {
@@ -243,7 +243,7 @@ class Copier:
         """MLflow 3 renamed TRACE_STATUS_UNSPECIFIED to STATE_UNSPECIFIED."""
         return "STATE" if "request_preview" in self._database.columns("trace_info") else "TRACE_STATUS"
 
-    def _copy_assessment(self, record: Record) -> bool:
+    def _copy_assessment(self, record: StoreRecord) -> bool:
         assert record.parent
         meta = record.meta
         kind = next(key for key in ("feedback", "expectation", "issue") if meta.get(key))
@@ -273,7 +273,7 @@ class Copier:
         self._update_if_later("assessments", key, values, "last_updated_timestamp")
         return new
 
-    def _copy_registered_model(self, record: Record) -> bool:
+    def _copy_registered_model(self, record: StoreRecord) -> bool:
         key, values = {"name": record.id}, _registry_row(record.meta)
         new = self._database.put("registered_models", key, values)
         known = self._database.get("registered_models", key, ["creation_time"])
@@ -286,7 +286,7 @@ class Copier:
                 self._database.put("registered_model_aliases", key | {"alias": alias}, {"version": int(version)}, later)
         return new
 
-    def _copy_model_version(self, record: Record) -> bool:
+    def _copy_model_version(self, record: StoreRecord) -> bool:
         meta, database = record.meta, self._database
         key = {"name": meta["name"], "version": int(record.id)}
         columns = ("user_id", "current_stage", "source", "storage_location", "run_id", "run_link", "status")
@@ -306,7 +306,7 @@ def _pick(meta: dict[str, Any], *names: str) -> Row:
     return {name: meta.get(name) for name in names}
 
 
-def _tags(record: Record, new: bool) -> dict[str, str]:
+def _tags(record: StoreRecord, new: bool) -> dict[str, str]:
     """Damage in a later copy does not make the database's sound record a repaired one."""
     return {key: value for key, value in record.tags.items() if new or key != REPAIRED_TAG}
 
@@ -315,7 +315,7 @@ def _json(value: Any) -> str | None:
     return json.dumps(value, default=str) if value else None
 
 
-def _trace_time(trace: Record) -> int | None:
+def _trace_time(trace: StoreRecord) -> int | None:
     return trace.meta.get("timestamp_ms", milliseconds(trace.meta.get("request_time")))
 
 

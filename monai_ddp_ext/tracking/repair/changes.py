@@ -15,7 +15,7 @@ from monai_ddp_ext.compat.system import RENAMES_OPEN_FILES, replace_file
 from monai_ddp_ext.tracking.filestore.fixes import Fix, MakeFolder, MendMetric, Move, Remove, Write
 from monai_ddp_ext.tracking.filestore.liveness import await_writers
 from monai_ddp_ext.tracking.filestore.points import MetricReader
-from monai_ddp_ext.tracking.repair.quarantine import Entry, Session, adopt, delete, digest, give, make_folder
+from monai_ddp_ext.tracking.repair.quarantine import JournalEntry, Session, adopt, delete, digest, give, make_folder
 
 _RECENT_SECONDS = 60
 
@@ -59,7 +59,7 @@ class Changer:
             raise
 
     @contextmanager
-    def _journalled(self, action: str, path: Path, **details: Any) -> Iterator[Entry]:
+    def _journalled(self, action: str, path: Path, **details: Any) -> Iterator[JournalEntry]:
         entry = {"action": action, "path": self._relative(path), "damage": self._kinds, **details}
         if action in ("replace", "remove") and os.path.lexists(self.session.saved(entry)):
             raise Declined("it was changed once already; repair again")
@@ -84,7 +84,7 @@ class Changer:
             os.fsync(stream.fileno())
         return staged
 
-    def _keep(self, path: Path, entry: Entry) -> None:
+    def _keep(self, path: Path, entry: JournalEntry) -> None:
         """Save the original. A hard link also catches what a writer adds to it after it was replaced."""
         saved = self.session.saved(entry)
         make_folder(saved.parent, like=self.session.folder)
@@ -94,7 +94,7 @@ class Changer:
             self.session.copy_in(path, entry)
         sync_folder(saved.parent)
 
-    def _swap(self, staged: Path, path: Path, old: BinaryIO, entry: Entry) -> None:
+    def _swap(self, staged: Path, path: Path, old: BinaryIO, entry: JournalEntry) -> None:
         """Put `staged` in place. On Windows that closes `old`, and what writers add is then seen in the saved file."""
         if RENAMES_OPEN_FILES:
             return os.replace(staged, path)
@@ -166,7 +166,7 @@ class Changer:
                             shutil.copyfileobj(old, copy)
                 carry_late_points(self.session, [entry])
 
-    def _remove(self, path: Path, **details: Any) -> Entry:
+    def _remove(self, path: Path, **details: Any) -> JournalEntry:
         staged = self.session.staged
         with self._journalled("remove", path, **details) as entry:
             saved = self.session.saved(entry)
@@ -201,18 +201,18 @@ def _content(stream: BinaryIO, expected_size: int) -> bytes:
         return unbuffered.read(expected_size + (expected_size < 1 << 24))
 
 
-def late_entries(session: Session) -> list[Entry]:
+def late_entries(session: Session) -> list[JournalEntry]:
     """The replaced metric files that have grown since their points were last carried over."""
     sizes = {entry["path"]: entry["size"] for entry in session.entries if "resume" in entry}
     return [entry for entry in session.changes if "resume" in entry and _size(session, entry) > sizes[entry["path"]]]
 
 
-def _size(session: Session, entry: Entry) -> int:
+def _size(session: Session, entry: JournalEntry) -> int:
     saved = session.saved(entry)
     return saved.stat().st_size if saved.is_file() and not saved.is_symlink() else 0
 
 
-def carry_late_points(session: Session, entries: list[Entry]) -> int:
+def carry_late_points(session: Session, entries: list[JournalEntry]) -> int:
     """Append to the store what writers added to replaced files. Safe to repeat. Returns the number of points."""
     carried = 0
     for entry in entries:

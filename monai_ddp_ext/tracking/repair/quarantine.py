@@ -20,7 +20,7 @@ from monai_ddp_ext.tracking.filestore.layout import Location, local_path, subfol
 
 FORMAT = 1
 JOURNAL = "journal.jsonl"
-Entry = dict[str, Any]
+JournalEntry = dict[str, Any]
 
 
 class Session:
@@ -28,7 +28,7 @@ class Session:
 
     def __init__(self, folder: Path, root: Path) -> None:
         self.folder, self.root = folder, root
-        self.entries: list[Entry] = []
+        self.entries: list[JournalEntry] = []
         self._ends = [0]
         with suppress(FileNotFoundError), (folder / JOURNAL).open("rb") as journal:
             for line in journal:
@@ -37,7 +37,7 @@ class Session:
                 self.entries.append(self._parse(line))
                 self._ends.append(self._ends[-1] + len(line))
 
-    def _parse(self, line: bytes) -> Entry:
+    def _parse(self, line: bytes) -> JournalEntry:
         journal = self.folder / JOURNAL
         try:
             entry = json.loads(line)
@@ -59,14 +59,14 @@ class Session:
         )
 
     @property
-    def changes(self) -> list[Entry]:
+    def changes(self) -> list[JournalEntry]:
         return [entry for entry in self.entries if entry["action"] not in ("begin", "carried", "done")]
 
     @property
     def finished(self) -> bool:
         return any(entry["action"] == "done" for entry in self.entries)
 
-    def saved(self, entry: Entry) -> Path:
+    def saved(self, entry: JournalEntry) -> Path:
         return self.folder / "files" / entry["path"]
 
     @property
@@ -80,7 +80,7 @@ class Session:
         # At the top of a store, MLflow skips files, and folders whose name ends like this.
         return self.root / f".monai-ddp-{self.entries[0]['id']}-{index}.trash"
 
-    def record(self, entry: Entry) -> None:
+    def record(self, entry: JournalEntry) -> None:
         line = json.dumps(entry).encode() + b"\n"
         with (self.folder / JOURNAL).open("ab") as journal:
             journal.truncate(self._ends[-1])
@@ -102,7 +102,7 @@ class Session:
             os.truncate(self.folder / JOURNAL, self._ends[-1])
         delete(staged)
 
-    def _was_made(self, entry: Entry, staged: Path) -> bool:
+    def _was_made(self, entry: JournalEntry, staged: Path) -> bool:
         action, path = entry["action"], self.root / (entry.get("to") or entry.get("path") or "")
         if action in ("replace", "create"):
             return not os.path.lexists(staged)
@@ -115,7 +115,7 @@ class Session:
             return os.path.lexists(self.saved(entry))
         return action not in ("mkdir", "move") or os.path.lexists(path)
 
-    def copy_in(self, original: Path, entry: Entry) -> None:
+    def copy_in(self, original: Path, entry: JournalEntry) -> None:
         """Save an original from another file system. It appears whole or not at all."""
         delete(copy := self.folder / "copy.partial")
         duplicate(original, copy)

@@ -12,7 +12,7 @@ from monai_ddp_ext.errors import DDPExtError, UsageError
 from monai_ddp_ext.tracking.filestore.findings import printable
 from monai_ddp_ext.tracking.filestore.layout import Location, find_store
 from monai_ddp_ext.tracking.repair.changes import inside
-from monai_ddp_ext.tracking.repair.quarantine import Entry, Quarantine, Session, delete, digest, duplicate
+from monai_ddp_ext.tracking.repair.quarantine import JournalEntry, Quarantine, Session, delete, digest, duplicate
 
 _SHOWN = 10
 
@@ -112,7 +112,7 @@ def _refuse_changed(root: Path, sessions: list[Session]) -> None:
         raise DDPExtError("\n".join([opening, *problems[:_SHOWN], *more, closing]))
 
 
-def _conflict(entry: Entry, current: Path | None, saved: Path) -> str | None:
+def _conflict(entry: JournalEntry, current: Path | None, saved: Path) -> str | None:
     changed = "has changed since"
     if entry["action"] == "create":
         return changed if current and current.is_file() and digest(current) != entry["after"] else None
@@ -127,7 +127,7 @@ def _conflict(entry: Entry, current: Path | None, saved: Path) -> str | None:
     return None if now and now in (entry.get("after"), digest(saved)) else changed
 
 
-def _undo(session: Session, entry: Entry) -> None:
+def _undo(session: Session, entry: JournalEntry) -> None:
     action, path, saved = entry["action"], session.root / entry["path"], session.saved(entry)
     if action == "move":
         if not os.path.lexists(path):

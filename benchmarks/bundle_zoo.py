@@ -28,7 +28,7 @@ from monai_ddp_ext.bundle.arguments import Arguments
 from monai_ddp_ext.bundle.training import BundleTraining
 from monai_ddp_ext.bundle.worker import work
 
-PATIENCE = 900
+TIMEOUT = 900
 
 
 def checksum(trainer):
@@ -71,7 +71,7 @@ def train(recipe, zoo, folder):
     ranks = [fork.Process(target=worker, args=(training, rank, port, folder)) for rank in range(2)]
     for process in ranks:
         process.start()
-    wait([process.sentinel for process in ranks], PATIENCE)
+    wait([process.sentinel for process in ranks], TIMEOUT)
     for process in ranks:
         process.join(120)
         process.kill()

@@ -3,7 +3,7 @@
 Start: from the command to the script's first line, with two workers.
 Step: a small 3D convolution with an all-reduce, under each launcher in turn. Because a machine's speed drifts by more
 than the goal of 1%, the supervisor's share is also counted directly: the CPU time of its two processes and of its
-thread in the worker, plus the time inside `beat`, as a share of the time that the steps took.
+thread in the worker, plus the time inside `heartbeat`, as a share of the time that the steps took.
 """
 
 import argparse
@@ -25,14 +25,14 @@ from monai_ddp_ext.launch import heartbeat
 
 def launchers_cpu():
     launchers = [each for each in psutil.Process().parents()[:2] if each.pid != int(sys.argv[2])]
-    witness = [each for each in threading.enumerate() if "witness" in each.name]
+    reporters = [each for each in threading.enumerate() if "stack reporter" in each.name]
     tasks = [(each.pid, thread.id) for each in launchers for thread in each.threads()]
-    tasks += [("self", each.native_id) for each in witness]
+    tasks += [("self", each.native_id) for each in reporters]
     return sum(int(open(f"/proc/{pid}/task/{task}/schedstat").read().split()[0]) for pid, task in tasks) / 1e9
 
 dist.init_process_group("gloo")
 network, batch = torch.nn.Conv3d(4, 8, 3), torch.randn(2, 4, 24, 24, 24)
-steps, beating = [], 0.0
+steps, reporting = [], 0.0
 time.sleep(1)
 cpu, start = launchers_cpu(), time.perf_counter()
 while (begun := time.perf_counter()) - start < 5:
@@ -41,9 +41,9 @@ while (begun := time.perf_counter()) - start < 5:
     computed = time.perf_counter()
     if sys.argv[1] == "beats":
         heartbeat("train")
-    beating += time.perf_counter() - computed
+    reporting += time.perf_counter() - computed
     steps.append(time.perf_counter() - begun)
-share = (launchers_cpu() - cpu + beating) / sum(steps)
+share = (launchers_cpu() - cpu + reporting) / sum(steps)
 print(json.dumps({"step": statistics.median(steps), "share": share}))
 dist.destroy_process_group()
 """

@@ -110,14 +110,14 @@ def without_label(tmp_path):
     return tmp_path
 
 
-def test_without_monai_label_its_door_says_what_to_install(without_label):
+def test_without_monai_label_its_integration_says_what_to_install(without_label):
     for words in (["monai-ddp", "demo"], [sys.executable, "-c", "from monai_ddp_ext.label import harden"]):
         done = run(without_label, *words)
         assert done.returncode and "pip install monailabel" in done.stderr
 
 
 @pytest.mark.extended
-def test_without_monai_label_the_other_doors_work(without_label):
+def test_without_monai_label_the_other_integrations_work(without_label):
     (without_label / "site" / "tests").symlink_to(ROOT / "tests")
     files = toy.write(without_label, toy.nested(without_label))
     output(without_label, "monai-ddp", "bundle", "run", "--workers", 2, "--config_file", *files)

@@ -119,7 +119,7 @@ class Averager(Agreement):
         return False
 
     def stepped(self) -> None:
-        self._forwarded = self._averaged = self._bypassed = self.blind = False
+        self._forwarded = self._averaged = self._bypassed = self.output_hidden = False
         self.traits |= Trait.STEPPED
 
     def _warn_once(self, text: str) -> None:

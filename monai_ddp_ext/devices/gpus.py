@@ -105,7 +105,7 @@ def visible(
     if mask is None:
         found = [gpu for board in boards for gpu in board.instances or (board.gpu,)]
         # CUDA gives a lost GPU no number, so those behind one are selected by UUID.
-        first_lost = next((place for place, gpu in enumerate(found) if gpu.is_lost), len(found))
+        first_lost = next((position for position, gpu in enumerate(found) if gpu.is_lost), len(found))
         found[first_lost:] = [replace(gpu, entry=gpu.uuid or gpu.entry) for gpu in found[first_lost:]]
         return Inventory(_numbered(found), cuda_names=None if same_order and first_lost == len(found) else cuda_names)
     found, notes = [], []

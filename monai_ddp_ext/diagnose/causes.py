@@ -6,7 +6,7 @@ from types import MappingProxyType
 
 from monai_ddp_ext.diagnose.logs.errors import MAX_MESSAGE, ErrorReader, Weight
 from monai_ddp_ext.diagnose.logs.lines import lines_of
-from monai_ddp_ext.diagnose.logs.patterns import ECHO, Sign, sign_of
+from monai_ddp_ext.diagnose.logs.patterns import SECONDARY, ErrorPattern, match_pattern
 
 
 @dataclass(frozen=True)
@@ -174,29 +174,29 @@ def classify(text: str) -> Cause | None:
 
     Its remedy and `transient` fit this very error, so they may differ from those in `CAUSES`.
     """
-    return next(filter(None, map(cause_of, _signs(text))), None)
+    return next(filter(None, map(cause_of, _patterns(text))), None)
 
 
 def is_peer_error(text: str) -> bool:
     """Whether the error is only the echo of another worker's death."""
-    return any(sign and sign.cause == ECHO for sign in _signs(text)) and classify(text) is None
+    return any(pattern and pattern.cause == SECONDARY for pattern in _patterns(text)) and classify(text) is None
 
 
-def cause_of(sign: Sign | None) -> Cause | None:
-    if sign is None or (sign.cause not in CAUSES and sign.remedy is None):
+def cause_of(pattern: ErrorPattern | None) -> Cause | None:
+    if pattern is None or (pattern.cause not in CAUSES and pattern.remedy is None):
         return None
-    cause = CAUSES.get(sign.cause, CAUSES["exception"])
-    if sign.remedy is None:
+    cause = CAUSES.get(pattern.cause, CAUSES["exception"])
+    if pattern.remedy is None:
         return cause
-    return replace(cause, remedy=sign.remedy, transient=cause.transient and not sign.repeats)
+    return replace(cause, remedy=pattern.remedy, transient=cause.transient and not pattern.repeats)
 
 
-def _signs(text: str) -> list[Sign | None]:
+def _patterns(text: str) -> list[ErrorPattern | None]:
     """The signs of the errors in `text`, those of a known cause first."""
     reader, lines = ErrorReader(), list(lines_of(text))
     for line in lines:
         reader.read(line)
     errors = [error for error in reader.errors if error.weight > Weight.HANDLED]
     if not reader.errors and len(lines) == 1 and not lines[0].level and "Warning" not in text:
-        return [sign_of(text[:MAX_MESSAGE].strip())]  # a message alone
-    return [error.sign for error in sorted(errors, key=lambda error: not error.specific)]
+        return [match_pattern(text[:MAX_MESSAGE].strip())]  # a message alone
+    return [error.pattern for error in sorted(errors, key=lambda error: not error.specific)]

@@ -48,11 +48,11 @@ def harden(trainers: Mapping[str, Any], conf: Mapping[str, Any] | None) -> dict[
 
 
 def _blank(stock: type) -> Any:
-    return object.__new__(_grafted(stock))
+    return object.__new__(_dynamic_subclass(stock))
 
 
 @cache
-def _grafted(stock: type) -> type:
+def _dynamic_subclass(stock: type) -> type:
     """Our class goes between the app's and the stock base, so the app's overrides and `super()` calls still work."""
     base, ours = next(pair for pair in _OURS.items() if issubclass(stock, pair[0]))
     if issubclass(stock, ours):

@@ -28,29 +28,29 @@ class AgentLink:
     """Starts the agent at once, so that it imports torch while the supervisor checks the machine."""
 
     def __init__(self, job: Job, env: dict[str, str]) -> None:
-        self._mark = uuid.uuid4().hex
-        marks = f"{os.environ.get(JOB_MARK, '')} {self._mark}".strip()  # a worker may supervise a job itself
+        self._job_id = uuid.uuid4().hex
+        job_ids = f"{os.environ.get(JOB_MARK, '')} {self._job_id}".strip()  # a worker may supervise a job itself
         ours, theirs = socket.socketpair()
         ours.settimeout(None)
         theirs.settimeout(None)
         # Both we and the agent hold the writing end. The workers are killed when neither does.
-        read_end, self._lifeline = os.pipe()
+        read_end, self._kill_pipe = os.pipe()
         arguments = [theirs.fileno(), os.getpid(), read_end, f"--max-restarts={job.max_restarts}", *job.torchrun]
         with theirs, open(read_end, "rb"):
             self._process = subprocess.Popen(
                 [*protocol.python_command("monai_ddp_ext.launch.agent.main"), *map(str, arguments)],
-                env={**env, JOB_MARK: marks},
+                env={**env, JOB_MARK: job_ids},
                 cwd=job.cwd,
-                pass_fds=[theirs.fileno(), read_end, self._lifeline],
+                pass_fds=[theirs.fileno(), read_end, self._kill_pipe],
                 start_new_session=True,
             )
         self._agent = Connection(ours.detach())
-        self.is_usable, self._is_alone, self._has_swept = True, True, True
+        self.is_usable, self._is_alone, self._has_cleaned_up = True, True, True
 
     def run(self, job: Job, attempt: int, may_restart: bool, stop: StopRequests) -> Outcome:
         placement, interpreter = job.placement, os.environ.get("PYTHON_EXEC") or sys.executable
         entry = protocol.python_command("monai_ddp_ext.launch.worker.main", interpreter) if job.python else []
-        order = {
+        spec = {
             "attempt": attempt,
             "command": [*entry, *map(str, job.argv)],
             "envs": [placement.environment(rank, job.show_spare_gpus) for rank in range(placement.workers)],
@@ -59,11 +59,11 @@ class AgentLink:
             "stop_timeout": job.stop_timeout,
             "may_restart": may_restart,
         }
-        self._has_swept = False
-        self._send("run", order)
+        self._has_cleaned_up = False
+        self._send("run", spec)
         kind, content = self._await(stop, job.stop_timeout + 10)
         if kind == "outcome":
-            self._has_swept = bool(content["records"])
+            self._has_cleaned_up = bool(content["records"])
             return Outcome.from_dict(content)
         if kind == "silence":
             stop.sleep(PAUSE_AFTER_SIGNAL)
@@ -86,7 +86,7 @@ class AgentLink:
                     kind, content = self._agent.recv()
                     if kind == "warning":
                         logger.warning(content)
-                    elif kind == "meeting":
+                    elif kind == "rendezvous":
                         self._is_alone = False
                         logger.info("Waiting for the other nodes at %s.", content)
                     else:
@@ -104,10 +104,10 @@ class AgentLink:
             with suppress(OSError), socket.socket(fileno=os.dup(self._agent.fileno())) as end:
                 end.shutdown(socket.SHUT_RDWR)  # unlike closing, this also ends a forked process's copy
             self._agent.close()
-            os.close(self._lifeline)
+            os.close(self._kill_pipe)
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(timeout=4)
             self._process.kill()
             self._process.wait()
-            if not self._has_swept:
-                processes.kill_all(lambda: processes.marked(self._mark))
+            if not self._has_cleaned_up:
+                processes.kill_all(lambda: processes.of_job(self._job_id))

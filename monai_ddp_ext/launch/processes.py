@@ -21,9 +21,9 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def branch(lifeline: int) -> int:
-    """Another reading end of the pipe `lifeline`, with settings of its own."""
-    return os.open(f"/proc/self/fd/{lifeline}", os.O_RDONLY) if sys.platform == "linux" else os.dup(lifeline)
+def reopen_read_end(kill_pipe: int) -> int:
+    """Another reading end of the pipe `kill_pipe`, with settings of its own."""
+    return os.open(f"/proc/self/fd/{kill_pipe}", os.O_RDONLY) if sys.platform == "linux" else os.dup(kill_pipe)
 
 
 def kill_group_on_close(read_end: int, group: int) -> None:
@@ -43,20 +43,20 @@ def descendants() -> list[psutil.Process]:
     return _running(psutil.Process().children(recursive=True))
 
 
-def marked(mark: str) -> list[psutil.Process]:
+def of_job(job_id: str) -> list[psutil.Process]:
     """The processes that inherited a job's mark, whoever their parent is now."""
     found = []
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
-            if mark in process.environ().get(JOB_MARK, "").split():
+            if job_id in process.environ().get(JOB_MARK, "").split():
                 found.append(process)
     return _running(found)
 
 
-def kill_all(find: Callable[[], list[psutil.Process]], patience: float = 3) -> list[int]:
+def kill_all(find: Callable[[], list[psutil.Process]], timeout: float = 3) -> list[int]:
     """Kill until `find` finds nothing. Returns those that are stuck in the kernel, on a dead GPU or file server."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while (left := find()) and time.monotonic() < deadline:
         for process in left:
             with suppress(psutil.Error):

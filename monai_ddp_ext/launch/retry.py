@@ -5,7 +5,7 @@ from monai_ddp_ext.diagnose.job.records import Outcome
 from monai_ddp_ext.diagnose.job.root_cause import Verdict
 
 # An attempt is still starting for so many beats or, if it sends none, seconds.
-_FIRST_BEATS, _FIRST_SECONDS = 10, 600
+_FIRST_HEARTBEATS, _FIRST_SECONDS = 10, 600
 _SLACK = 2**28  # bytes by which a desktop's use of a GPU varies
 
 
@@ -23,7 +23,7 @@ def elsewhere(gpu: Gpu, verdict: Verdict, outcome: Outcome, placement: Placement
     record = outcome.record(verdict.rank)
     if record is None or placement.named or len(outcome.endings) > 1:
         return None
-    is_starting = record.beats <= _FIRST_BEATS if record.beats else (record.seconds or 0) <= _FIRST_SECONDS
+    is_starting = record.beats <= _FIRST_HEARTBEATS if record.beats else (record.seconds or 0) <= _FIRST_SECONDS
     return placement.without(gpu) if is_starting else None
 
 

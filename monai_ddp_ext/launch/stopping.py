@@ -45,10 +45,10 @@ class StopRequests:
                 previous = signal.getsignal(number)
                 under_nohup = number == getattr(signal, "SIGHUP", None) and previous == signal.SIG_IGN
                 if previous is not None and not under_nohup and number not in self._previous:
-                    self._previous[number] = signal.signal(number, self._note)
+                    self._previous[number] = signal.signal(number, self._on_signal)
         return self
 
-    def _note(self, number: int, _: FrameType | None) -> None:
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
         self._received.append((number, time.monotonic()))
 
     def __exit__(self, *_: object) -> None:

@@ -48,7 +48,7 @@ class Unsupervised:
                 f"{', '.join(flags)} cannot be used without supervision ({why_unsupervised()}). Leave it out to train "
                 "on one worker, or use Linux or WSL 2."
             )
-        self._env, self._mark, self._stderr = env, uuid.uuid4().hex, b""
+        self._env, self._job_id, self._stderr = env, uuid.uuid4().hex, b""
         _say_what_is_missing()
 
     def run(self, job: Job, attempt: int, may_restart: bool, stop: StopRequests) -> Outcome:
@@ -73,17 +73,17 @@ class Unsupervised:
         return Outcome([record], [Ending("stopped", stop.signal) if stop.signal else ending], can_meet_again=False)
 
     def close(self) -> None:
-        processes.kill_all(lambda: processes.marked(self._mark))
+        processes.kill_all(lambda: processes.of_job(self._job_id))
 
     def _environment(self, job: Job, messages: Path) -> dict[str, str]:
         with socket.create_server((_LOOPBACK, 0)) as probe:
             master = probe.getsockname()
         env = {**self._env, **job.placement.environment(0, job.show_spare_gpus)}
-        env |= worker_variables(NodeRanks(), master, self._mark, attempt=0, max_restarts=0)[0]
+        env |= worker_variables(NodeRanks(), master, self._job_id, attempt=0, max_restarts=0)[0]
         if env.get(MASK) == "":
             env[MASK] = "-1"  # Windows takes an empty variable for none.
         return env | {
-            JOB_MARK: f"{env.get(JOB_MARK, '')} {self._mark}".strip(),
+            JOB_MARK: f"{env.get(JOB_MARK, '')} {self._job_id}".strip(),
             MESSAGE_FILE: str(messages),
             PARENT: str(os.getpid()),
             "TORCHELASTIC_USE_AGENT_STORE": "False",
@@ -115,7 +115,7 @@ class Unsupervised:
 def _take(record: WorkerRecord, message: protocol.Message) -> None:
     if message["kind"] == "error":
         record.error = Raised.from_dict(message["error"])
-    elif message["kind"] == "beat":
+    elif message["kind"] == "heartbeat":
         record.phase, record.beats = message["phase"], message["count"]
 
 

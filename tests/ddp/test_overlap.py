@@ -63,7 +63,7 @@ def test_the_steady_part_of_a_varying_graph_still_overlaps(rank):
 
 
 @ranks(2)
-def test_a_graph_that_settles_again_overlaps_again(rank):
+def test_a_graph_that_is_stable_again_overlaps_again(rank):
     steps = traffic([[0, 1]] * 2 + [[0]] + [[0, 1]] * 6)
     assert steps[-1] == (2, 2)
 

@@ -135,8 +135,8 @@ def train(rank, fault):
     from ignite.engine import Engine
 
     logging.basicConfig(level=logging.INFO, format="[%(asctime)s] [%(levelname)s] (%(name)s) - %(message)s")
-    meeting = {"init_method": Path("meeting").absolute().as_uri()} if "spawn" in sys.argv else {}
-    dist.init_process_group("gloo", rank=rank, world_size=2, **meeting)
+    rendezvous = {"init_method": Path("rendezvous").absolute().as_uri()} if "spawn" in sys.argv else {}
+    dist.init_process_group("gloo", rank=rank, world_size=2, **rendezvous)
     group = dist.new_group(timeout=timedelta(seconds=3)) if fault == "stall" else None
     net = DistributedDataParallel(Net(fault), process_group=group, static_graph=fault == "graph")
 

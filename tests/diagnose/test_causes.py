@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from monai_ddp_ext.diagnose.causes import CAUSES, classify, is_peer_error
-from monai_ddp_ext.diagnose.logs.patterns import NOT_CAUSES, SIGNS
+from monai_ddp_ext.diagnose.logs.patterns import NOT_CAUSES, PATTERNS
 from tests.diagnose.written_logs import DIRECT, OOM, PEER, TIMEOUT, caught, traceback
 
 
@@ -43,7 +43,7 @@ def test_classify(text, cause):
 
 
 @pytest.mark.parametrize(
-    ("text", "echo"),
+    ("text", "secondary"),
     [
         (PEER, True),
         (traceback(PEER), True),
@@ -55,8 +55,8 @@ def test_classify(text, cause):
         (OOM, False),
     ],
 )
-def test_is_peer_error(text, echo):
-    assert is_peer_error(text) is echo
+def test_is_peer_error(text, secondary):
+    assert is_peer_error(text) is secondary
 
 
 def test_a_restart_helps_a_gpu_fault_but_not_a_failed_assertion():
@@ -84,7 +84,7 @@ def test_our_own_errors():
 
 
 def test_every_sign_names_a_cause_and_the_manual_has_every_cause():
-    assert {sign.cause for sign in SIGNS} <= {*CAUSES, *NOT_CAUSES}
+    assert {pattern.cause for pattern in PATTERNS} <= {*CAUSES, *NOT_CAUSES}
     manual = (Path(__file__).parents[2] / "docs" / "failures.md").read_text()
     restarts = dict(re.findall(r"^\| `(\w+)` \| (yes|no)\b", manual.partition("## Explain")[0], re.MULTILINE))
     assert restarts == {name: "yes" if cause.transient else "no" for name, cause in CAUSES.items()}

@@ -128,7 +128,7 @@ def test_a_log_cut_anywhere_gives_its_cause_or_admits_less():
 
 @pytest.mark.parametrize("before", [0, 233, 240, 3000])
 @pytest.mark.parametrize("form", ["as printed", "repr", "CR"])
-def test_an_error_is_found_wherever_it_stands_in_a_long_log(before, form):
+def test_an_error_is_found_wherever_it_is_in_a_long_log(before, form):
     log = caught("ValueError: early") + steps(before + 20) + traceback(OOM) + torchrun(1) + "GET /info 200\n" * 20_000
     found = explained(FORMS[form](log))
     assert (found.cause, found.rank) == ("gpu_out_of_memory", 1)

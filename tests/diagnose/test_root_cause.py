@@ -10,7 +10,7 @@ from monai_ddp_ext.diagnose.job.records import ChainedError, Ending, Outcome, Ra
 from monai_ddp_ext.diagnose.job.root_cause import root_cause
 from monai_ddp_ext.diagnose.report import Attempt, Report
 
-ECHO = "RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4242"
+SECONDARY = "RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4242"
 
 
 def raised(rank, time, text, *during):
@@ -28,18 +28,18 @@ def verdict(*records):
 
 
 @pytest.mark.parametrize("times", itertools.permutations([1.0, 2.0, 3.0]))
-def test_echoes_and_our_own_signals_are_never_blamed(times):
+def test_secondary_failures_and_our_own_signals_are_never_blamed(times):
     found = verdict(
-        raised(0, times[0], ECHO),
-        died(1, times[1], -6, stderr=f"terminate called after throwing\n  what(): {ECHO}"),
+        raised(0, times[0], SECONDARY),
+        died(1, times[1], -6, stderr=f"terminate called after throwing\n  what(): {SECONDARY}"),
         raised(2, times[2], "KeyError: 'label'"),
         died(3, 0.0, -9, ended_by_us=True),
     )
     assert (found.rank, found.evidence) == (2, "KeyError: 'label'")
 
 
-def test_an_error_raised_while_handling_an_echo_is_an_echo():
-    assert verdict(raised(0, 1.0, "NameError: name 'log' is not defined", ECHO), died(1, 2.0, -11)).rank == 1
+def test_an_error_raised_while_handling_a_secondary_failure_is_secondary():
+    assert verdict(raised(0, 1.0, "NameError: name 'log' is not defined", SECONDARY), died(1, 2.0, -11)).rank == 1
 
 
 def test_a_kill_comes_before_an_error_that_a_peer_raised_just_earlier():
@@ -47,13 +47,13 @@ def test_a_kill_comes_before_an_error_that_a_peer_raised_just_earlier():
 
 
 def test_an_error_that_was_being_handled_counts_only_if_nothing_else_does():
-    handling = raised(0, 1.0, ECHO, "FileNotFoundError: cache")
+    handling = raised(0, 1.0, SECONDARY, "FileNotFoundError: cache")
     assert verdict(handling, died(1, 2.0, -9)).rank == 1
-    assert verdict(handling, raised(1, 2.0, ECHO)).evidence == "FileNotFoundError: cache"
+    assert verdict(handling, raised(1, 2.0, SECONDARY)).evidence == "FileNotFoundError: cache"
 
 
-def test_echoes_alone_blame_no_rank():
-    found = verdict(raised(0, 1.0, ECHO), raised(1, 2.0, ECHO))
+def test_secondary_failures_alone_blame_no_rank():
+    found = verdict(raised(0, 1.0, SECONDARY), raised(1, 2.0, SECONDARY))
     assert (found.cause, found.rank, found.transient) == ("interconnect", None, True)
 
 
@@ -72,7 +72,7 @@ def test_a_shells_exit_code_is_decoded():
 def test_the_closing_lines_are_few_and_name_worker_device_error_and_remedy():
     record = raised(1, 1.0, "torch.OutOfMemoryError: CUDA out of memory.\n" + "Tried to allocate 2 GiB.\n" * 99)
     record.device, record.phase = "GPU 3", "train"
-    outcome = Outcome([raised(0, 0.5, ECHO), record], [Ending("failed")])
+    outcome = Outcome([raised(0, 0.5, SECONDARY), record], [Ending("failed")])
     report = Report().after(Attempt.of(outcome, root_cause(outcome), started=0))
     headline, evidence, remedy = report.message().splitlines()
     assert headline == "Training failed on worker 1 (GPU 3) while training: out of GPU memory."

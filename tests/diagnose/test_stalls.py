@@ -45,7 +45,7 @@ def test_what_is_no_hang(sightings):
     assert judge(sightings, 30) is None
 
 
-def test_without_a_timeout_only_missed_beats_and_a_stop_end_a_job():
+def test_without_a_timeout_only_missed_heartbeats_and_a_stop_end_a_job():
     assert judge([seen(0, 1, quiet=200)], "auto") is None
     assert not judge([seen(0, 1, quiet=9000)], "auto").is_certain
     assert judge([seen(0, 1, quiet=59, step=0.1)], "auto") is None
@@ -75,7 +75,7 @@ def test_collectives_that_do_not_complete_are_a_hang_however_busy_the_ranks():
 
 
 @pytest.mark.parametrize("facts", [{"unfinished": None}, {"unfinished": True, "step": None}], ids=str)
-def test_without_nccls_status_or_beats_it_ends_before_torch_would_end_it(facts):
+def test_without_nccls_status_or_heartbeats_it_ends_before_torch_would_end_it(facts):
     assert judge([spinning(rank, quiet=280, **facts) for rank in range(2)], "auto") is None
     assert judge([spinning(rank, quiet=590, **facts) for rank in range(2)], "auto").is_certain
 

@@ -123,14 +123,14 @@ LOGS = {
     "out of memory at model.to": (traceback(OOM) + torchrun(3, ended=(0, 1, 2)), "gpu_out_of_memory", 3),
     "global rank on the second node": (traceback(OOM) + torchrun(3, node=1), "gpu_out_of_memory", 11),
     "older out of memory": (traceback("RuntimeError: CUDA error: out of memory"), "gpu_out_of_memory", None),
-    "echo first, and blamed by torchrun": (
+    "secondary failure first, and blamed by torchrun": (
         traceback(PEER, 0) + traceback(OOM, 1) + torchrun(0),
         "gpu_out_of_memory",
         1,
     ),
-    "echo without ranks": (traceback(PEER) + traceback(OOM) + torchrun(0), "gpu_out_of_memory", None),
-    "echo blamed by spawn": (caught(OOM) + spawn(0, PEER), "gpu_out_of_memory", None),
-    "only an echo": (traceback(PEER, 0) + torchrun(0), "unknown", None),
+    "secondary, no ranks": (traceback(PEER) + traceback(OOM) + torchrun(0), "gpu_out_of_memory", None),
+    "secondary blamed by spawn": (caught(OOM) + spawn(0, PEER), "gpu_out_of_memory", None),
+    "only a secondary failure": (traceback(PEER, 0) + torchrun(0), "unknown", None),
     "only the launcher": (torchrun(2), "unknown", 2),
     "bundle wrapper": (
         caught(OOM) + DIRECT + traceback('RuntimeError: Failed to evaluate ConfigExpression:\n"$@net.to(@device)"'),
@@ -180,7 +180,7 @@ LOGS = {
         "interconnect",
         1,
     ),
-    "NCCL's echo": (nccl("ncclRemoteError: A call failed.", "socketProgress: Connection closed"), "unknown", None),
+    "NCCL secondary": (nccl("ncclRemoteError: A call failed.", "socketProgress: Connection closed"), "unknown", None),
     "shared memory is no disk": (
         traceback("RuntimeError: unable to write to file </torch_12_34_0>: No space left on device (28)"),
         "shared_memory",

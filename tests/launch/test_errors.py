@@ -2,7 +2,7 @@
 
 import pytest
 
-ECHO = 'RuntimeError("[../gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:4242")'
+SECONDARY = 'RuntimeError("[../gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:4242")'
 WATCHDOG = (
     "terminate called after throwing an instance of 'c10::DistBackendError'\n"
     "  what():  [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7, OpType=ALLREDUCE) ran for "
@@ -52,8 +52,8 @@ def test_the_failure_of_one_rank(attempts, failure, cause, words, transient):
     assert len(verdict.evidence) < 1000
 
 
-def test_an_earlier_echo_is_not_blamed(attempts):
-    verdict = attempts(f"if rank == 0: raise {ECHO}\ntime.sleep(0.7)\nraise ValueError('the real one')")
+def test_an_earlier_secondary_failure_is_not_blamed(attempts):
+    verdict = attempts(f"if rank == 0: raise {SECONDARY}\ntime.sleep(0.7)\nraise ValueError('the real one')")
     assert (verdict.rank, verdict.evidence.splitlines()[0]) == (1, "ValueError: the real one")
 
 

@@ -23,7 +23,7 @@ def test_long_work_of_any_kind_is_no_hang(attempts):
             heartbeat("validate")
             if rank == 0: work()
             dist.barrier()
-        for _ in range(8):  # idle, silent and without beats, but stepping
+        for _ in range(8):  # idle, silent and without heartbeats, but stepping
             time.sleep(0.25)
             dist.all_reduce(torch.ones(1))
         dist.destroy_process_group()
@@ -107,7 +107,7 @@ def test_an_idle_script_is_left_alone_without_a_timeout(attempts, timeout):
 
 
 @pytest.mark.extended
-def test_missed_beats_end_a_job_without_a_timeout(attempts):
+def test_missed_heartbeats_end_a_job_without_a_timeout(attempts):
     verdict = attempts("heartbeat('train'); time.sleep(200 * rank); dist.barrier()", group=True)
     assert (verdict.cause, verdict.rank) == ("hang", 1)
 

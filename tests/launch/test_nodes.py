@@ -24,18 +24,18 @@ def c10d(port, node, sizes="2"):
 
 
 @contextmanager
-def two_nodes(folder, meeting, *arguments):
+def two_nodes(folder, rendezvous, *arguments):
     port = free_port()
     with ExitStack() as stack:
-        yield [stack.enter_context(running(folder / f"node_{n}", *meeting(port, n), *arguments)) for n in range(2)]
+        yield [stack.enter_context(running(folder / f"node_{n}", *rendezvous(port, n), *arguments)) for n in range(2)]
 
 
 def wait_for_workers(nodes):
     wait_until(lambda: all((node.folder / "started").exists() for node in nodes))
 
 
-@pytest.mark.parametrize("meeting", [static, pytest.param(c10d, marks=pytest.mark.extended)])
-def test_both_nodes_restart_after_a_crash_and_finish(tmp_path, meeting):
+@pytest.mark.parametrize("rendezvous", [static, pytest.param(c10d, marks=pytest.mark.extended)])
+def test_both_nodes_restart_after_a_crash_and_finish(tmp_path, rendezvous):
     body = """
         dist.barrier()
         if (rank, attempt()) == (1, 0): os.kill(os.getpid(), signal.SIGKILL)
@@ -44,7 +44,7 @@ def test_both_nodes_restart_after_a_crash_and_finish(tmp_path, meeting):
         print("sum", total.item(), "local", os.environ["LOCAL_RANK"])
         dist.destroy_process_group()
     """
-    with two_nodes(tmp_path, meeting, "--max-restarts=1", write_script(tmp_path, body, group=True)) as nodes:
+    with two_nodes(tmp_path, rendezvous, "--max-restarts=1", write_script(tmp_path, body, group=True)) as nodes:
         for code, report, output in [node.ended() for node in nodes]:
             assert code == 0, output
             assert [(each["cause"], each["rank"]) for each in report["attempts"]] == [("killed", 1), (None, None)]
@@ -65,10 +65,10 @@ def test_both_nodes_name_a_hang_and_then_an_error_on_one_of_them(tmp_path):
             assert "KeyError: 'label'" in output
 
 
-@pytest.mark.parametrize(("meeting", "lost"), [(static, 0), pytest.param(c10d, 1, marks=pytest.mark.extended)])
+@pytest.mark.parametrize(("rendezvous", "lost"), [(static, 0), pytest.param(c10d, 1, marks=pytest.mark.extended)])
 @pytest.mark.slow
-def test_a_lost_node_is_named_and_not_waited_for(tmp_path, meeting, lost):
-    with two_nodes(tmp_path, meeting, "--max-restarts=2", write_script(tmp_path, WAIT)) as nodes:
+def test_a_lost_node_is_named_and_not_waited_for(tmp_path, rendezvous, lost):
+    with two_nodes(tmp_path, rendezvous, "--max-restarts=2", write_script(tmp_path, WAIT)) as nodes:
         wait_for_workers(nodes)
         nodes[lost].kill()
         code, report, output = nodes[1 - lost].ended()

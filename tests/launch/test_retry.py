@@ -19,7 +19,7 @@ MACHINE = Inventory(tuple(Gpu(n, str(n), total=24 * GIB, free=free * GIB) for n,
         (1, "0,1", {}, None),
         (0, "all", {}, None),
     ],
-    ids=["first step", "early, no beats", "mid-training", "late, no beats", "named", "too small by itself"],
+    ids=["first step", "early, no heartbeats", "mid-training", "late, no heartbeats", "named", "too small by itself"],
 )
 def test_workers_move_only_off_a_shared_gpu_at_the_start_and_if_none_was_named(rank, gpus, facts, left):
     failure = (

@@ -27,8 +27,8 @@ FAMILY = """
 
 
 @contextmanager
-def family(folder, kind="daemons", patience=0.5):
-    flags = ["--nproc-per-node=2", "--max-restarts=3", f"--shutdown-timeout={patience}"]
+def family(folder, kind="daemons", timeout=0.5):
+    flags = ["--nproc-per-node=2", "--max-restarts=3", f"--shutdown-timeout={timeout}"]
     with running(folder, *flags, write_script(folder, FAMILY), kind) as run:
         wait_until(lambda: len(list(folder.glob("started_*"))) == 2)
         yield run
@@ -36,7 +36,7 @@ def family(folder, kind="daemons", patience=0.5):
 
 
 def test_sigterm_is_passed_on_and_then_enforced(tmp_path):
-    with family(tmp_path, patience=2) as run:
+    with family(tmp_path, timeout=2) as run:
         run.terminate()
         code, report, output = run.ended()
     assert (code, report["status"], len(report["attempts"])) == (1, "stopped", 1)

@@ -1,4 +1,4 @@
-"""What the Auto3DSeg door relies on in MONAI, MLflow and torch, and the faults that it works around."""
+"""What the Auto3DSeg integration relies on in MONAI, MLflow and torch, and the faults that it works around."""
 
 import json
 import os

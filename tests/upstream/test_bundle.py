@@ -1,4 +1,4 @@
-"""What the bundle door relies on in MONAI, MONAI Label and torch that they do not promise."""
+"""What the bundle integration relies on in MONAI, MONAI Label and torch that they do not promise."""
 
 import copy
 import subprocess

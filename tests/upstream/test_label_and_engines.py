@@ -1,4 +1,4 @@
-"""What the Label door and ResilienceHandler rely on in MONAI Label, MONAI and Ignite, beyond their public API."""
+"""What the Label integration and ResilienceHandler use of MONAI Label, MONAI and Ignite, beyond their public API."""
 
 import inspect
 import os

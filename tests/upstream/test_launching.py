@@ -1,4 +1,4 @@
-"""The parts of torch and Python, not all public, that the launcher stands on."""
+"""The parts of torch and Python, not all public, that the launcher relies on."""
 
 import json
 import multiprocessing
@@ -40,7 +40,7 @@ def test_popen_gets_the_command_once_it_is_bound():
     assert [argv[-2:] for argv in started] == [("python", "train.py")]
 
 
-def test_stock_elastic_takes_a_peers_echo_for_the_root_cause():
+def test_stock_elastic_takes_a_secondary_failure_for_the_root_cause():
     failures = {rank: ProcessFailure(rank, 1, code, os.devnull) for rank, code in enumerate((1, -9))}
     failures[1].timestamp = failures[0].timestamp  # within the same second
     assert ChildFailedError("train.py", failures).get_first_failure()[0] == 0

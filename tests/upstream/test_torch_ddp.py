@@ -38,12 +38,12 @@ def test_callbacks_run_in_order_after_all_gradients_and_may_queue_more():
 def test_a_nested_pass_is_another_task_and_ends_inside_a_node():
     layer, x, seen = nn.Linear(1, 1), torch.ones(1, requires_grad=True), []
 
-    def note(_):
+    def record(_):
         task = torch._C._current_graph_task_id()
         queue_callback(lambda: seen.append((task, torch._C._current_autograd_node() is not None)))
 
-    layer.weight.register_post_accumulate_grad_hook(note)
-    x.register_post_accumulate_grad_hook(note)
+    layer.weight.register_post_accumulate_grad_hook(record)
+    x.register_post_accumulate_grad_hook(record)
     checkpoint(layer, x, use_reentrant=True).backward()
     (inner, inner_in_node), (outer, outer_in_node) = seen
     assert inner != outer and inner_in_node and not outer_in_node

@@ -86,7 +86,7 @@ def test_ddp_refuses_sync_batchnorm_on_the_cpu(rank):
 
 
 @ranks(1)
-def test_the_marks_that_torch_leaves_on_a_network_and_its_wrapper(rank):
+def test_the_attributes_that_torch_sets_on_a_network_and_its_wrapper(rank):
     network = nn.Linear(1, 1)
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(network, ["bias"])
     assert list(network._ddp_params_and_buffers_to_ignore) == ["bias"]

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 _DEPTH = 8
 
 
-class Sight(Enum):
+class Visibility(Enum):
     """What torch's own DDP makes of a tensor in the output."""
 
     PLAIN = auto()  # in lists, tuples and dicts: it can put a node of its own behind it
@@ -21,12 +21,12 @@ class Sight(Enum):
     UNSEEN = auto()
 
 
-def outputs_in(output: Any) -> list[tuple[torch.Tensor, Sight]]:
+def outputs_in(output: Any) -> list[tuple[torch.Tensor, Visibility]]:
     if isinstance(output, torch.Tensor):
-        return [(output, Sight.PLAIN)] if output.requires_grad else []
-    sights = {id(tensor): Sight.SEARCHED for tensor in _find_tensors(output)}
-    sights.update((id(leaf), Sight.PLAIN) for leaf in tree_leaves(output))
-    return [(tensor, sights.get(id(tensor), Sight.UNSEEN)) for tensor in tensors_in(output)]
+        return [(output, Visibility.PLAIN)] if output.requires_grad else []
+    visibilities = {id(tensor): Visibility.SEARCHED for tensor in _find_tensors(output)}
+    visibilities.update((id(leaf), Visibility.PLAIN) for leaf in tree_leaves(output))
+    return [(tensor, visibilities.get(id(tensor), Visibility.UNSEEN)) for tensor in tensors_in(output)]
 
 
 def tensors_in(output: Any) -> list[torch.Tensor]:

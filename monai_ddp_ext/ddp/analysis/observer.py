@@ -12,7 +12,7 @@ from torch import nn
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from monai_ddp_ext.ddp.analysis.graph import Sight, leaves_behind, outputs_in, tensors_in
+from monai_ddp_ext.ddp.analysis.graph import Visibility, leaves_behind, outputs_in, tensors_in
 from monai_ddp_ext.ddp.analysis.usage import Fact, Trait, pack_flags
 from monai_ddp_ext.ddp.backward import BackwardListener, current_task, remove_hooks
 
@@ -24,7 +24,7 @@ class _Root(NamedTuple):
     """An output that a backward pass went through."""
 
     forward: int
-    sight: Sight
+    visibility: Visibility
     node: Node
 
 
@@ -42,7 +42,7 @@ class Observer(BackwardListener):
         self.first_counts: np.ndarray | None = None
         self.accumulating = False  # the last forward pass ran under no_sync
         self._awaiting = False  # a forward pass outside no_sync has had no synchronised backward pass yet
-        self.blind = False  # no tensor was found in the last output, so any pass may have gone through it
+        self.output_hidden = False  # no tensor was found in the last output, so any pass may have gone through it
         self.inputs: Any = None  # of the forward pass that is running
         self._forwards = 0
         self._unaveraged = np.zeros(len(self.names), bool)
@@ -68,35 +68,37 @@ class Observer(BackwardListener):
         self._forwards += 1
         self._awaiting |= synchronised
         self.accumulating = not synchronised
-        self.blind = False
+        self.output_hidden = False
         remove_hooks(self._leaf_hooks)
         if not any(parameter.requires_grad for parameter in self.parameters):
             return
         with torch._C.DisableTorchFunctionSubclass():
             outputs = outputs_in(output)
-            self.blind = not outputs
-            if self.blind and not isinstance(output, torch.Tensor):
+            self.output_hidden = not outputs
+            if self.output_hidden and not isinstance(output, torch.Tensor):
                 # A pass through a hidden output that meets no parameter still arrives at an input.
-                outputs = [(tensor, Sight.UNSEEN) for tensor in tensors_in(inputs)]
-            for tensor, sight in outputs:
-                hook = tensor.register_hook(weakly(self._on_output, self._forwards, sight, synchronised))
+                outputs = [(tensor, Visibility.UNSEEN) for tensor in tensors_in(inputs)]
+            for tensor, visibility in outputs:
+                hook = tensor.register_hook(weakly(self._on_output, self._forwards, visibility, synchronised))
                 if tensor.is_leaf:
                     self._leaf_hooks.append(hook)
-            if self.first_counts is None and len(outputs) > 1 and not self.blind:
+            if self.first_counts is None and len(outputs) > 1 and not self.output_hidden:
                 self._behind_outputs = self.behind(get_gradient_edge(tensor).node for tensor, _ in outputs)
                 self._behind_wrapped_outputs = self.behind(
-                    get_gradient_edge(tensor).node for tensor, sight in outputs if sight == Sight.SEARCHED
+                    get_gradient_edge(tensor).node
+                    for tensor, visibility in outputs
+                    if visibility == Visibility.SEARCHED
                 )
 
     def started(self) -> None:
-        self.synchronised = (self._awaiting or self.blind) and not self.accumulating
+        self.synchronised = (self._awaiting or self.output_hidden) and not self.accumulating
 
-    def _on_output(self, forward: int, sight: Sight, synchronised: bool, _: torch.Tensor | None) -> None:
+    def _on_output(self, forward: int, visibility: Visibility, synchronised: bool, _: torch.Tensor | None) -> None:
         self.enter()
         self.synchronised |= synchronised
         # False under torch.autograd.grad, which fills no .grad and which ranks may call unequally often.
         self.reached |= torch.autograd._is_checkpoint_valid()
-        self.roots.append(_Root(forward, sight, torch._C._current_autograd_node()))
+        self.roots.append(_Root(forward, visibility, torch._C._current_autograd_node()))
         if self.synchronised and self.reached:
             self.opened()
 
@@ -153,7 +155,7 @@ class Observer(BackwardListener):
             self.first_counts = counts
             facts |= (self._behind_outputs & ~used) * Fact.DROPPED
             facts |= (self._behind_wrapped_outputs & ~used) * Fact.STRANDED
-            if all(root.sight != Sight.PLAIN for root in self.roots):
+            if all(root.visibility != Visibility.PLAIN for root in self.roots):
                 self.traits |= Trait.OUTPUT_WRAPPED
         if not late:
             self.traits |= (not self._awaiting) * Trait.REPEATED | (not self.arrivals) * Trait.IDLE
@@ -175,7 +177,9 @@ class Observer(BackwardListener):
     def visible(self) -> np.ndarray:
         """The parameters that torch's own search would find: it starts from the last forward pass's outputs."""
         last = max((root.forward for root in self.roots), default=0)
-        return self.behind(root.node for root in self.roots if root.forward == last and root.sight != Sight.UNSEEN)
+        return self.behind(
+            root.node for root in self.roots if root.forward == last and root.visibility != Visibility.UNSEEN
+        )
 
     def behind(self, nodes: Iterable[Node]) -> np.ndarray:
         leaves = leaves_behind(nodes)

@@ -36,7 +36,7 @@ class Sighting:
     """How many collective calls it has started, by process group."""
     in_collective: bool = False
     in_backward: bool = False
-    is_mute: bool = False
+    is_unresponsive: bool = False
     """It does not answer: compiled code holds the interpreter lock."""
     place: str | None = None
     unfinished: bool | None = None
@@ -104,7 +104,7 @@ def judge(sightings: Sequence[Sighting], timeout: float | str) -> Stall | None:
 def _on_the_gpus(sightings: Sequence[Sighting], quiet: float, limit: float | None) -> Stall | None:
     """Every rank stands at one line, however busy, and none of them is doing what the others wait for."""
     still = min(quiet, *(each.without_moving for each in sightings))
-    if any(each.awaits_helper or each.is_mute for each in sightings):
+    if any(each.awaits_helper or each.is_unresponsive for each in sightings):
         return None
     if all(each.unfinished for each in sightings) and still >= (limit or _NCCLS_LIMIT):
         fact = "Every worker has started a collective that does not complete"
@@ -126,7 +126,7 @@ def awaited(sightings: Sequence[Sighting]) -> Stall:
         lambda each: each.stopped is not None or each.stopped_child,
         lambda each: not each.may_be_waiting,
         lambda each: not any(map(each.is_ahead_of, candidates)),
-        lambda each: each.is_mute,
+        lambda each: each.is_unresponsive,
         lambda each: 2 * sum(other.place == each.place for other in candidates) < len(candidates),
     ]
     for clue in clues:

@@ -16,7 +16,7 @@ from monai_ddp_ext.diagnose.job.records import Outcome, Raised, WorkerRecord
 Status = Literal["failed", "stopped", "regrouped"]
 
 # Errors of a file server or a network, which may well be gone on the next try.
-_PASSING = re.compile(
+_TRANSIENT = re.compile(
     r"Input/output error|Stale file handle|Resource temporarily unavailable|Transport endpoint is not connected"
     r"|Temporary failure in name resolution|^[\w.]*(Connection\w*|Timeout|BrokenPipe)Error\b"
     r"|DataLoader worker \(pid.* exited unexpectedly"
@@ -58,10 +58,10 @@ class _Weight(IntEnum):
     LEFT_EARLY = 4
     STALL = 5
     TIMEOUT = 6
-    ECHO = 7
+    SECONDARY = 7
 
 
-_Suspect = tuple[_Weight, float, Verdict]
+_Candidate = tuple[_Weight, float, Verdict]
 
 
 def root_cause(outcome: Outcome) -> Verdict | None:
@@ -77,14 +77,14 @@ def root_cause(outcome: Outcome) -> Verdict | None:
     if all(ending.kind == "finished" for ending in outcome.endings):
         return None
 
-    suspects = [suspect for record in outcome.records for suspect in _suspects(record, outcome)]
-    suspects += _node_suspects(outcome)
-    if not suspects and any(ending.kind == "regrouped" for ending in outcome.endings):
+    candidates = [candidate for record in outcome.records for candidate in _candidates(record, outcome)]
+    candidates += _node_candidates(outcome)
+    if not candidates and any(ending.kind == "regrouped" for ending in outcome.endings):
         return Verdict("regrouped", "a node joined", None, "Another node has arrived.", "", True, "regrouped")
-    if not suspects:
+    if not candidates:
         return Verdict.of("interconnect", None, "The nodes lost touch with each other, though no worker failed.")
-    weight, _, verdict = min(suspects, key=lambda suspect: suspect[:2])
-    return _from_bystanders(outcome, weight, verdict) if weight >= _Weight.TIMEOUT else verdict
+    weight, _, verdict = min(candidates, key=lambda candidate: candidate[:2])
+    return _from_snapshots(outcome, weight, verdict) if weight >= _Weight.TIMEOUT else verdict
 
 
 def stopped(number: int) -> Verdict:
@@ -96,24 +96,24 @@ def signal_name(number: int) -> str:
     return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 
-def _suspects(record: WorkerRecord, outcome: Outcome) -> Iterator[_Suspect]:
+def _candidates(record: WorkerRecord, outcome: Outcome) -> Iterator[_Candidate]:
     if error := record.error:
         verdict = _from_error(error, record)
         if not error.is_echo:
             weight = _weight(verdict)
         elif error.is_from_group and len(outcome.records) > 1:
-            weight, verdict = _Weight.ECHO, Verdict.of("interconnect", None, error.own[-1].headline)
+            weight, verdict = _Weight.SECONDARY, Verdict.of("interconnect", None, error.own[-1].headline)
         else:
             weight = _Weight.OWN_CONNECTION
         yield weight, error.time, verdict
         if weight >= _Weight.TIMEOUT and error.handled:
             yield _Weight.HELD_BACK, error.time, _from_error(error.handled, record)
     elif (code := record.exit_code) and not record.ended_by_us:
-        words, moment = _last_words(record), (record.ended or 0) - _HEAD_START.get(code, 0)
-        if code not in _HEAD_START and len(outcome.records) > 1 and is_peer_error(words):
-            yield _Weight.ECHO, moment, Verdict.of("interconnect", None, _telling_line(words))
+        tail, moment = _stderr_tail(record), (record.ended or 0) - _HEAD_START.get(code, 0)
+        if code not in _HEAD_START and len(outcome.records) > 1 and is_peer_error(tail):
+            yield _Weight.SECONDARY, moment, Verdict.of("interconnect", None, _relevant_line(tail))
         else:
-            verdict = _from_exit(record, words)
+            verdict = _from_exit(record, tail)
             yield _weight(verdict), moment, verdict
     elif record.pending and not record.pending.is_echo and _all_wait(outcome):
         # Ranks also do ordinary work inside `except` blocks, so this counts only if nobody else holds things up.
@@ -125,8 +125,8 @@ def _suspects(record: WorkerRecord, outcome: Outcome) -> Iterator[_Suspect]:
 
 def _all_wait(outcome: Outcome) -> bool:
     """Every rank that was still in its script stood in a collective call."""
-    standing = [record.sighting for record in outcome.records if record.sighting and not record.returned]
-    return bool(standing) and all(each.may_be_waiting and each.stopped is None for each in standing)
+    running = [record.sighting for record in outcome.records if record.sighting and not record.returned]
+    return bool(running) and all(each.may_be_waiting and each.stopped is None for each in running)
 
 
 def _was_missed(outcome: Outcome) -> bool:
@@ -140,7 +140,7 @@ def _weight(verdict: Verdict) -> _Weight:
     return _Weight.TIMEOUT if waited else _Weight.REAL
 
 
-def _node_suspects(outcome: Outcome) -> Iterator[_Suspect]:
+def _node_candidates(outcome: Outcome) -> Iterator[_Candidate]:
     for node, ending in enumerate(outcome.endings):
         records = [record for record in outcome.records if record.node == node]
         rank = records[0].rank if len(records) == 1 else None
@@ -163,7 +163,7 @@ def _node_suspects(outcome: Outcome) -> Iterator[_Suspect]:
             yield _Weight.NODE_GONE, node, Verdict("interconnect", "a node was lost", rank, evidence, remedy, True)
 
 
-def _from_bystanders(outcome: Outcome, weight: _Weight, verdict: Verdict) -> Verdict:
+def _from_snapshots(outcome: Outcome, weight: _Weight, verdict: Verdict) -> Verdict:
     """Only timeouts and broken connections were reported, so look at the ranks that reported nothing."""
     silent = [record.sighting for record in outcome.records if record.sighting]
     if verdict.cause == "hang" and silent:
@@ -172,7 +172,7 @@ def _from_bystanders(outcome: Outcome, weight: _Weight, verdict: Verdict) -> Ver
         return replace(
             verdict, rank=rank, evidence=f"{stall.evidence}\nWorker {verdict.rank} gave up: {verdict.evidence}"
         )
-    if weight == _Weight.ECHO and len(silent) == 1 and not silent[0].in_collective:
+    if weight == _Weight.SECONDARY and len(silent) == 1 and not silent[0].in_collective:
         evidence = f"The others lost their connection to worker {silent[0].rank}. {hangs.awaited(silent).evidence}"
         return replace(verdict, rank=silent[0].rank, evidence=evidence, remedy=f"{_SAME_STEPS} {verdict.remedy}")
     return replace(verdict, rank=None) if verdict.cause == "hang" and len(outcome.records) > 1 else verdict
@@ -183,8 +183,8 @@ def _from_error(error: Raised, record: WorkerRecord) -> Verdict:
     innermost = own[-1]
     if innermost.text.startswith("KeyboardInterrupt"):
         return replace(Verdict.of("killed", record.rank, "It was interrupted by SIGINT."), transient=False)
-    if innermost.text.startswith("SystemExit") and (cause := classify(words := _last_words(record))):
-        return Verdict.of(cause, record.rank, _telling_line(words, cause))
+    if innermost.text.startswith("SystemExit") and (cause := classify(tail := _stderr_tail(record))):
+        return Verdict.of(cause, record.rank, _relevant_line(tail, cause))
 
     # A full disk shows first in a write, and again, less clearly, in the clean-up that follows.
     known = [
@@ -195,15 +195,17 @@ def _from_error(error: Raised, record: WorkerRecord) -> Verdict:
         cause = CAUSES["host_out_of_memory"]
     lines = [link.headline]
     if innermost.text.startswith("SystemExit"):
-        lines += [line for line in [_telling_line(_last_words(record))] if line not in innermost.text]
+        lines += [line for line in [_relevant_line(_stderr_tail(record))] if line not in innermost.text]
     if where := place(link.original.frames):
         lines.append(f"at {where}")
     verdict = Verdict.of(cause, record.rank, "\n".join(lines))
-    passes = cause.name == "exception" and (error.is_echo or any(_PASSING.search(each.headline) for each in own))
-    return replace(verdict, transient=True) if passes else verdict
+    is_transient = cause.name == "exception" and (
+        error.is_echo or any(_TRANSIENT.search(each.headline) for each in own)
+    )
+    return replace(verdict, transient=True) if is_transient else verdict
 
 
-def _from_exit(record: WorkerRecord, words: str) -> Verdict:
+def _from_exit(record: WorkerRecord, tail: str) -> Verdict:
     """A worker that died without a Python error."""
     code = record.exit_code or 0
     # A shell between us and the script reports a signal as 128 plus its number.
@@ -227,15 +229,15 @@ def _from_exit(record: WorkerRecord, words: str) -> Verdict:
     if name == "SIGBUS":
         # Other jobs share /dev/shm, and a mapped file on a file server gives the same signal.
         return replace(Verdict.of("shared_memory", record.rank, evidence + at), transient=True)
-    if cause := classify(words):
-        return Verdict.of(cause, record.rank, f"{_telling_line(words, cause)}\n{evidence}{at}")
-    if last := _telling_line(words):
+    if cause := classify(tail):
+        return Verdict.of(cause, record.rank, f"{_relevant_line(tail, cause)}\n{evidence}{at}")
+    if last := _relevant_line(tail):
         evidence += f" Its last words: {last}"
     if number or code >= _WINDOWS_EXCEPTIONS:
         remedy = "This is a crash in compiled code. If it recurs at the same line, check that library and its input."
         summary = f"crashed with {name or f'Windows exception 0x{code:X}'}"
         return replace(Verdict.of("killed", record.rank, evidence + at), summary=summary, remedy=remedy)
-    if "Traceback (most recent call last)" in words:
+    if "Traceback (most recent call last)" in tail:
         return Verdict.of("exception", record.rank, evidence)
     if IS_WINDOWS and code in _ENDED_ON_WINDOWS:
         remedy = "Task Manager, taskkill and other programs end a process in this way. Start the job again."
@@ -246,19 +248,19 @@ def _from_exit(record: WorkerRecord, words: str) -> Verdict:
 def _from_launcher(traceback: str) -> Verdict:
     cause = classify(traceback)
     if cause is None or cause.name in ("exception", "hang"):
-        is_meeting = "endezvous" in traceback or "store" in traceback
-        cause = CAUSES["interconnect" if is_meeting else "exception"]
-    evidence = f"The workers could not be started: {_telling_line(traceback)}"
+        is_rendezvous = "endezvous" in traceback or "store" in traceback
+        cause = CAUSES["interconnect" if is_rendezvous else "exception"]
+    evidence = f"The workers could not be started: {_relevant_line(traceback)}"
     return replace(Verdict.of(cause, None, evidence), transient=False)
 
 
-def _last_words(record: WorkerRecord) -> str:
+def _stderr_tail(record: WorkerRecord) -> str:
     """The end of the error stream, without the stacks that C++ and Python print on a crash."""
     lines = re.split(r"[\r\n]", _FAULT_HANDLER.sub("", record.stderr))
     return "\n".join([line for line in lines if not _NATIVE_FRAME.match(line)][-12:])[-3900:]
 
 
-def _telling_line(text: str, cause: Cause | None = None) -> str:
+def _relevant_line(text: str, cause: Cause | None = None) -> str:
     lines = [line.strip() for line in text.splitlines() if not _NATIVE_FRAME.match(line)]
     if cause:
         lines = [line for line in lines if (found := classify(line)) and found.name == cause.name][:1] or lines

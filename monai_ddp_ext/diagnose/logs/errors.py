@@ -7,14 +7,14 @@ from enum import IntEnum
 
 from monai_ddp_ext.diagnose.logs.lines import Line, Position
 from monai_ddp_ext.diagnose.logs.patterns import (
-    ECHO,
     INTERRUPTED,
     LAUNCHER,
     NOT_CAUSES,
+    SECONDARY,
     WRAPPER,
-    Sign,
-    sign_of,
-    words_before,
+    ErrorPattern,
+    match_pattern,
+    text_before,
 )
 
 MAX_MESSAGE = 2000
@@ -38,7 +38,7 @@ class Error:
     position: Position
     rank: int | None
     weight: Weight
-    sign: Sign | None
+    pattern: ErrorPattern | None
     progress: float
     """How much progress the log had shown before it."""
     untyped: bool = False
@@ -46,7 +46,7 @@ class Error:
 
     @property
     def cause(self) -> str:
-        return self.sign.cause if self.sign else "exception"
+        return self.pattern.cause if self.pattern else "exception"
 
     @property
     def specific(self) -> bool:
@@ -220,11 +220,16 @@ class ErrorReader:
         if not (empty or wrapped or "nccl" in so_far.lower() or error.cause == "unused_parameters"):
             return False
         for joined in (f"{so_far} {body[:MAX_MESSAGE]}", so_far + body[:MAX_MESSAGE]):
-            sign = sign_of(joined)
-            if sign and sign != error.sign and sign.where is None and sign.cause not in (WRAPPER, LAUNCHER):
-                if wrapped and "nccl" not in so_far.lower() and sign_of(body[:MAX_MESSAGE]):
+            pattern = match_pattern(joined)
+            if (
+                pattern
+                and pattern != error.pattern
+                and pattern.where is None
+                and pattern.cause not in (WRAPPER, LAUNCHER)
+            ):
+                if wrapped and "nccl" not in so_far.lower() and match_pattern(body[:MAX_MESSAGE]):
                     return False
-                error.message, error.sign = joined, sign
+                error.message, error.pattern = joined, pattern
                 return True
         if (so_far.endswith(":") and error.cause != LAUNCHER) or body.startswith(("nccl", "Last error")):
             error.message = f"{so_far} {body[:MAX_MESSAGE]}"
@@ -236,13 +241,13 @@ class ErrorReader:
         routine = level in ("D", "W") or (level == "I" and stream.traceback is None and "NCCL WARN" not in body)
         if routine or not _SUSPECT.search(body.lower()) or "NCCL INFO" in body:
             return False
-        sign = sign_of(body)
-        if sign is None or sign.cause in (WRAPPER, LAUNCHER, INTERRUPTED, "exception") or RECOVERY.search(body):
+        pattern = match_pattern(body)
+        if pattern is None or pattern.cause in (WRAPPER, LAUNCHER, INTERRUPTED, "exception") or RECOVERY.search(body):
             return False
-        before = words_before(sign, body)
+        before = text_before(pattern, body)
         native = re.search(r"NCCL WARN|\[E\d* |^\[?[\d.: -]*(slurmstepd|srun)|kernel:|\.cu:\d+", body)
         if native:
-            if "NCCL WARN" in body and sign.cause in ("interconnect", "port_in_use"):
+            if "NCCL WARN" in body and pattern.cause in ("interconnect", "port_in_use"):
                 return False  # NCCL tries other routes, and raises an error if none works.
         elif level != "E" and (_WARNING.search(before) or _HEDGE.search(before)):
             return False
@@ -258,7 +263,7 @@ class ErrorReader:
         rank = self.rank if line.rank is None else line.rank
         if rank is None and (own := re.search(r"\[(?:PG [^\]]*)?Rank (\d+)\]", message)):
             rank = int(own[1])
-        error = Error(message, line.position, rank, weight, sign_of(message, frames), self.progress, untyped)
+        error = Error(message, line.position, rank, weight, match_pattern(message, frames), self.progress, untyped)
         if not untyped:
             self._absorb_notices(error)
         inner, link, stream.link = stream.last, stream.link, None
@@ -304,7 +309,7 @@ def _merge(inner: Error, outer: Error, link: str) -> Error:
     """Of two chained errors the inner one is the cause, unless it was an ordinary one that the code expected."""
     expected = link == "During" and inner.cause == "exception" and outer.cause not in NOT_CAUSES
     vague = inner.cause in (WRAPPER, LAUNCHER) and outer.cause != LAUNCHER
-    if expected or vague or (outer.specific and not inner.specific and (inner.cause != ECHO or link == "direct")):
-        inner.message, inner.sign, inner.position = outer.message, outer.sign, outer.position
+    if expected or vague or (outer.specific and not inner.specific and (inner.cause != SECONDARY or link == "direct")):
+        inner.message, inner.pattern, inner.position = outer.message, outer.pattern, outer.position
     inner.weight, inner.progress = max(inner.weight, outer.weight), outer.progress
     return inner

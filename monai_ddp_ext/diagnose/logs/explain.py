@@ -10,7 +10,7 @@ from monai_ddp_ext.diagnose.logs.exits import Exit
 from monai_ddp_ext.diagnose.logs.job import JobLog
 from monai_ddp_ext.diagnose.logs.lines import Position, read_lines
 from monai_ddp_ext.diagnose.logs.own_report import Closing, ClosingReader
-from monai_ddp_ext.diagnose.logs.patterns import ECHO, INTERRUPTED, LAUNCHER, WRAPPER
+from monai_ddp_ext.diagnose.logs.patterns import INTERRUPTED, LAUNCHER, SECONDARY, WRAPPER
 
 MAX_EVIDENCE = 600
 LAG = 10  # progress lines that other workers may still print after one has died
@@ -21,7 +21,7 @@ _STOPPED = (
     "The job was told to stop; nothing in it failed. After a scheduler's time limit, ask for more time or resume. "
     "A closed terminal sends SIGHUP (signal 1), which ends torchrun even under nohup: use tmux or setsid."
 )
-_ONLY_ECHO = (
+_ONLY_SECONDARY = (
     "This error only says that another process went away. Its own error is in another worker's or node's log; if "
     "there is none, it was killed: look for out-of-memory lines in `dmesg`."
 )
@@ -109,12 +109,12 @@ def _of_closing(closing: Closing) -> Explanation:
 def _judge(job: JobLog) -> Explanation:
     if job.finished and not job.nan:
         return _CLEAN
-    suspects = [] if job.finished else _suspects(job)
+    candidates = [] if job.finished else _candidates(job)
     if job.nan:
-        suspects.append((6, _of(CAUSES["non_finite_loss"], job.nan.rank, job.nan.text, job.nan.position)))
-    if not suspects:
+        candidates.append((6, _of(CAUSES["non_finite_loss"], job.nan.rank, job.nan.text, job.nan.position)))
+    if not candidates:
         return _unknown(job)
-    _, found = min(suspects, key=lambda suspect: suspect[0])
+    _, found = min(candidates, key=lambda candidate: candidate[0])
     if found.cause == "hang" and (skipped := job.skipped_run):
         return _of(CAUSES["empty_batch"], skipped.rank, skipped.text, skipped.position).noting(
             "The others waited for it."
@@ -124,22 +124,22 @@ def _judge(job: JobLog) -> Explanation:
     return found
 
 
-def _suspects(job: JobLog) -> list[tuple[float, Explanation]]:
+def _candidates(job: JobLog) -> list[tuple[float, Explanation]]:
     """Every possible cause, with its standing: the lowest is the root, and among equals the first."""
     exits = job.endings.exits
     signalled = [ended for ended in (*exits, job.endings.stopped) if ended and ended.signal]
-    crashed = any(_standing_of_signal(ended) == 2 for ended in signalled)
-    errors = [(_standing(error, job, crashed), error) for error in job.reader.errors]
-    ranked = [(standing, error) for standing, error in errors if standing is not None]
-    suspects = [(_standing_of_signal(ended), _of_signal(ended)) for ended in signalled]
+    crashed = any(_priority_of_signal(ended) == 2 for ended in signalled)
+    errors = [(_priority(error, job, crashed), error) for error in job.reader.errors]
+    ranked = [(priority, error) for priority, error in errors if priority is not None]
+    candidates = [(_priority_of_signal(ended), _of_signal(ended)) for ended in signalled]
     if ranked:
-        standing, error = min(ranked, key=lambda pair: pair[0])
-        suspects.insert(0, (standing, _of_error(error, job)))
-    return suspects
+        priority, error = min(ranked, key=lambda pair: pair[0])
+        candidates.insert(0, (priority, _of_error(error, job)))
+    return candidates
 
 
-def _standing(error: Error, job: JobLog, crashed: bool) -> float | None:
-    if error.weight is Weight.HANDLED or error.cause in (ECHO, LAUNCHER):
+def _priority(error: Error, job: JobLog, crashed: bool) -> float | None:
+    if error.weight is Weight.HANDLED or error.cause in (SECONDARY, LAUNCHER):
         return None
     stopped = job.endings.stopped
     if stopped and error.position > stopped.position and error.cause != "host_out_of_memory":
@@ -164,7 +164,7 @@ def _standing(error: Error, job: JobLog, crashed: bool) -> float | None:
     return 3 if crashed else 1
 
 
-def _standing_of_signal(ended: Exit) -> float:
+def _priority_of_signal(ended: Exit) -> float:
     """SIGABRT is how C++ code ends a process after an error that it has printed."""
     return 7 if ended.signal in _FROM_OUTSIDE else 5 if ended.signal == "SIGABRT" else 2
 
@@ -180,7 +180,7 @@ def _of_signal(ended: Exit) -> Explanation:
 def _of_error(error: Error, job: JobLog) -> Explanation:
     if error.cause == INTERRUPTED:
         return _of(replace(CAUSES["killed"], remedy="Someone pressed Ctrl-C."), None, error.message, error.position)
-    cause = cause_of(error.sign) or CAUSES["exception"]
+    cause = cause_of(error.pattern) or CAUSES["exception"]
     if cause.name != "hang":
         return _of(cause, _rank_of(error, job), error.message, error.position)
     # The worker that reports a timeout is one that waited.
@@ -202,8 +202,8 @@ def _rank_of(error: Error, job: JobLog) -> int | None:
     if known := [other.rank for other in (error, *same) if other.rank is not None]:
         return known[0]
     others = [other for other in errors if other not in same and other.cause not in (WRAPPER, LAUNCHER)]
-    others = [other for other in others if other.cause == ECHO or other.weight >= Weight.UNCAUGHT]
-    if any(other.rank is None and other.cause == ECHO for other in others):
+    others = [other for other in others if other.cause == SECONDARY or other.weight >= Weight.UNCAUGHT]
+    if any(other.rank is None and other.cause == SECONDARY for other in others):
         return None
     failed = [ended.rank for ended in job.endings.exits if ended.rank not in (None, *(other.rank for other in others))]
     unranked = any(other.rank is None for other in others)
@@ -212,13 +212,15 @@ def _rank_of(error: Error, job: JobLog) -> int | None:
 
 def _unknown(job: JobLog) -> Explanation:
     unknown = CAUSES["unknown"]
-    echoes = [error for error in job.reader.errors if error.cause == ECHO and error.weight > Weight.HANDLED]
-    silent = [ended for ended in job.endings.exits if not echoes or ended.rank not in [echo.rank for echo in echoes]]
-    if silent and all(echo.rank is not None for echo in echoes) and (silent[0].rank is not None or not echoes):
+    secondary = [error for error in job.reader.errors if error.cause == SECONDARY and error.weight > Weight.HANDLED]
+    silent = [
+        ended for ended in job.endings.exits if not secondary or ended.rank not in [error.rank for error in secondary]
+    ]
+    if silent and all(error.rank is not None for error in secondary) and (silent[0].rank is not None or not secondary):
         found = _of(unknown, silent[0].rank, silent[0].text, silent[0].position)
         return found.noting("A process failed, but the log does not hold its error. It would stand above this line.")
-    if echoes:
-        return _of(replace(unknown, remedy=_ONLY_ECHO), None, echoes[0].message, echoes[0].position)
+    if secondary:
+        return _of(replace(unknown, remedy=_ONLY_SECONDARY), None, secondary[0].message, secondary[0].position)
     if frame := job.reader.cut_off():
         return _of(unknown, None, f"A traceback is cut off before its error, at: {frame}", None)
     if job.reader.errors:

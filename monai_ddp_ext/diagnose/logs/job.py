@@ -27,7 +27,7 @@ _SKIPPED_RUN = "`dataloader` is empty or the specified `epoch_length` is 0"
 
 
 @dataclass
-class Mark:
+class Occurrence:
     text: str
     position: Position
     rank: int | None
@@ -38,12 +38,12 @@ class JobLog:
     def __init__(self) -> None:
         self.reader = ErrorReader()
         self.endings = ExitReader()
-        self.finish: Mark | None = None
+        self.finish: Occurrence | None = None
         self.done = False
         """MONAI Label's status of the task, which stands before its log."""
-        self.nan: Mark | None = None
+        self.nan: Occurrence | None = None
         """The first of the NaN losses with which the log ends."""
-        self.skipped_run: Mark | None = None
+        self.skipped_run: Occurrence | None = None
         """MONAI's warning that a worker has no cases."""
 
     @property
@@ -82,22 +82,22 @@ class JobLog:
 
     def _routine(self, line: Line) -> None:
         words = line.body.lower()
-        mark = Mark(line.body[-300:], line.position, line.rank, self.progress)
+        occurrence = Occurrence(line.body[-300:], line.position, line.rank, self.progress)
         stepped = _STEP.search(words)
         if "%|" in words:
             self.reader.progress += 0.25  # A progress bar draws itself once more as its process dies.
         elif stepped or RECOVERY.search(words):
             self.reader.progress += 1
         if "loss" in words and (loss := _LOSS.search(words)):
-            self.nan = (self.nan or mark) if loss[1] and not RECOVERY.search(words) else None
+            self.nan = (self.nan or occurrence) if loss[1] and not RECOVERY.search(words) else None
             if stepped:
                 self.finish = self.endings.succeeded = None
         elif "contains nan or inf. stop training" in words:
-            self.nan = self.nan or mark
+            self.nan = self.nan or occurrence
         final = ("finish" in words or "complet" in words or "done" in words) and _FINISH.search(words)
         if final and not _NOT_THE_END.search(line.prefix.lower() + words):
-            self.finish = mark
+            self.finish = occurrence
         if "DONE" in line.body and re.search(r"status\W+DONE\b", line.body):
             self.done = True
         elif _SKIPPED_RUN in line.body:
-            self.skipped_run = mark
+            self.skipped_run = occurrence

@@ -106,7 +106,9 @@ def _blocks(stream: TextIO) -> Iterator[str]:
     while chunk := stream.read(BLOCK):
         # A crash leaves runs of NUL in a file, and PowerShell puts one after each letter.
         text = rest + chunk.replace("\0", "")
-        ends = (at + len(mark) for mark in ("\n", "\r", "\\n", " ") if (at := text.rfind(mark, -BLOCK)) >= 0)
+        ends = (
+            at + len(separator) for separator in ("\n", "\r", "\\n", " ") if (at := text.rfind(separator, -BLOCK)) >= 0
+        )
         end = 0 if len(text) < BLOCK else next(ends, len(text))
         rest = text[end:]
         if end:

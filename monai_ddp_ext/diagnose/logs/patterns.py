@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 # Not causes, but what else an error can be.
-ECHO = "echo"  # follows from the death of another process
+SECONDARY = "secondary"  # follows from the death of another process
 WRAPPER = "wrapper"  # raised around an error that says more
 LAUNCHER = "launcher"  # a parent says that its child failed
 INTERRUPTED = "interrupted"  # Ctrl-C
-NOT_CAUSES = (ECHO, WRAPPER, LAUNCHER, INTERRUPTED)
+NOT_CAUSES = (SECONDARY, WRAPPER, LAUNCHER, INTERRUPTED)
 
 
 @dataclass(frozen=True)
-class Sign:
+class ErrorPattern:
     cause: str
-    words: str
+    regex: str
     """A pattern for the error's type and message. Letter case does not count."""
     where: str | None = None
     """A pattern that the innermost frames must match too, for a message that says too little by itself."""
@@ -26,40 +26,42 @@ class Sign:
 
 
 # The first match counts: "No space left on device" is a full disk only if it is not about /dev/shm.
-SIGNS = (
-    Sign(LAUNCHER, r"^[\w.]*(ChildFailedError|Process(Raised|Exited)Exception|CalledProcessError)\b"),
-    Sign(LAUNCHER, r"^Exception:?$|^Exception: process \d+ terminated with"),  # mp.spawn before torch 1.8
-    Sign(INTERRUPTED, r"^KeyboardInterrupt\b"),
-    Sign(LAUNCHER, r"^[\w.]*(SignalException|TrainingFailed)\b"),
+PATTERNS = (
+    ErrorPattern(LAUNCHER, r"^[\w.]*(ChildFailedError|Process(Raised|Exited)Exception|CalledProcessError)\b"),
+    ErrorPattern(LAUNCHER, r"^Exception:?$|^Exception: process \d+ terminated with"),  # mp.spawn before torch 1.8
+    ErrorPattern(INTERRUPTED, r"^KeyboardInterrupt\b"),
+    ErrorPattern(LAUNCHER, r"^[\w.]*(SignalException|TrainingFailed)\b"),
     # AutoDDP's own errors.
-    Sign(
+    ErrorPattern(
         "ready_twice", r"pinned DDP mode \W(default|find_unused).{0,1500}(several gradients|re-entrant checkpointing)"
     ),
-    Sign("unused_parameters", r"pinned DDP mode \Wdefault.{0,1500}got no gradient"),
-    Sign("graph_changed", r"pinned DDP mode \Wstatic_graph.{0,1500}(changed in use|after being frozen)"),
-    Sign("wrong_mode", r"pinned DDP mode \S+ cannot train"),
-    Sign("wrong_device", r"The network is on (the wrong device|several devices)"),
-    Sign("weights_diverged", r"weights have drifted apart"),
-    Sign("duplicate_gpu", r"Workers cannot share a GPU"),
-    Sign("mlflow_store_damaged", r"The MLflow store .{0,500} is damaged"),
+    ErrorPattern("unused_parameters", r"pinned DDP mode \Wdefault.{0,1500}got no gradient"),
+    ErrorPattern("graph_changed", r"pinned DDP mode \Wstatic_graph.{0,1500}(changed in use|after being frozen)"),
+    ErrorPattern("wrong_mode", r"pinned DDP mode \S+ cannot train"),
+    ErrorPattern("wrong_device", r"The network is on (the wrong device|several devices)"),
+    ErrorPattern("weights_diverged", r"weights have drifted apart"),
+    ErrorPattern("duplicate_gpu", r"Workers cannot share a GPU"),
+    ErrorPattern("mlflow_store_damaged", r"The MLflow store .{0,500} is damaged"),
     # Everyone else's.
-    Sign("graph_changed", r"training graph has changed|not compatible with static_graph|static_graph set to True"),
-    Sign("graph_changed", r"expect_autograd_hooks_\W* INTERNAL ASSERT"),
-    Sign("ready_twice", r"mark a variable ready only once|marked as ready twice"),
-    Sign(
+    ErrorPattern(
+        "graph_changed", r"training graph has changed|not compatible with static_graph|static_graph set to True"
+    ),
+    ErrorPattern("graph_changed", r"expect_autograd_hooks_\W* INTERNAL ASSERT"),
+    ErrorPattern("ready_twice", r"mark a variable ready only once|marked as ready twice"),
+    ErrorPattern(
         "unused_parameters",
         r"Since \W?find_unused_parameters=True\W? is enabled|already enabled unused parameter detection",
         remedy="find_unused_parameters=True cannot help here: forward() returns an output that the loss does not use. "
         "Wrap the network in monai_ddp_ext.AutoDDP, which handles that, or stop returning that output.",
     ),
-    Sign(
+    ErrorPattern(
         "unused_parameters",
         r"Expected to have finished reduction|parameters that were not used in producing"
         r"|Parameter(s| indices) which did not receive grad",
     ),
-    Sign("missing_main_guard", r"start a new process before the|finished its bootstrapping phase"),
-    Sign("duplicate_gpu", r"Duplicate GPU detected|Multiple Ranks are using the same GPU"),
-    Sign(
+    ErrorPattern("missing_main_guard", r"start a new process before the|finished its bootstrapping phase"),
+    ErrorPattern("duplicate_gpu", r"Duplicate GPU detected|Multiple Ranks are using the same GPU"),
+    ErrorPattern(
         "wrong_device",
         r"tensors must be on devices\[0\]|tensors to be on the same device|invalid device (ordinal|id)"
         r"|must have its parameters and buffers on device|found at least two devices"
@@ -71,40 +73,40 @@ SIGNS = (
         r"|is not on the expected device|expected (all tensors on )?device \w+(:\d+)? but got (device )?(cuda|cpu)"
         r"|Tensor found on device \S+ but backend constrained to|device >= 0 && device < num_gpus",
     ),
-    Sign(
+    ErrorPattern(
         "shared_memory",
         r"(insufficient|out of) shared memory|unable to (write to|resize|mmap \d+ bytes from) file </torch_"
         r"|unable to allocate shared memory|killed by signal: Bus error|Unexpected bus error"
         r"|while creating shared memory segment|failed to extend /dev/shm|NCCL WARN Call to posix_fallocate failed"
         r"|No space left on device.{0,20}/dev/shm",
     ),
-    Sign(
+    ErrorPattern(
         "shared_memory", r"No space left on device", where=r"multiprocessing[/\\](synchronize|heap|shared_memory)\.py"
     ),
-    Sign(
+    ErrorPattern(
         "host_out_of_memory",
         r"(?<!OutOf)MemoryError\b|DefaultCPUAllocator: (can.t allocate|not enough) memory|Cannot allocate memory"
         r"|Unable to allocate [\d.]+ \wiB for an array|std::bad_alloc|paging file is too small"
         r"|Failed to allocate memory for image|Detected \d+ oom.kill event|out of memory: Kill(ed)? process"
         r"|task \d+: Out Of Memory|\bOOMKilled(?!\W+false)|Exceeded (job|step) memory limit|TERM_MEMLIMIT",
     ),
-    Sign(
+    ErrorPattern(
         "gpu_out_of_memory",
         r"(CUDA|HIP|XPU|MPS backend) out of memory|OutOfMemoryError|\b(CUDA|HIP)\b.{0,40}\bout of memory"
         r"|(CUBLAS|CUDNN|CUSOLVER)_STATUS_\w*ALLOC(ATION)?_FAILED|cudaErrorMemoryAllocation|Failed to CUDA calloc"
         r"|CUDA_ERROR_OUT_OF_MEMORY",
     ),
-    Sign(
+    ErrorPattern(
         "port_in_use",
         r"address already in use|EADDRINUSE|server socket has failed to (listen|bind)"
         r"|Only one usage of each socket address",
     ),
-    Sign(
+    ErrorPattern(
         "backend_unavailable",
         r"use_libuv was requested",
         remedy="This build of torch has no libuv, as is usual on Windows. Set USE_LIBUV=0, and use the gloo back end.",
     ),
-    Sign(
+    ErrorPattern(
         "backend_unavailable",
         r"doesn.t have \w+ built.in|ProcessGroupNCCL is only supported with GPUs|not compiled with CUDA enabled"
         r"|Found no NVIDIA driver|No (CUDA|HIP) GPUs are available|NVIDIA driver on your system is too old"
@@ -113,78 +115,78 @@ SIGNS = (
         r"|libnccl\S*: cannot open shared object|undefined symbol: nccl|Unexpected error from cudaGetDeviceCount"
         r"|makeDeviceFor\w+\(\): unsupported gloo device|CUDA driver initialization failed",
     ),
-    Sign(
+    ErrorPattern(
         "mlflow_file_store_refused",
         r"no longer supports the filesystem|filesystem (tracking|model registry) backend .{0,40}maintenance mode"
         r"|MLFLOW_ALLOW_FILE_STORE=true\W? to opt out",
     ),
-    Sign("database_locked", r"database (table )?is locked"),
-    Sign("disk_full", r"No space left on device|Disk quota exceeded|disk is full|not enough space on the disk"),
-    Sign(
+    ErrorPattern("database_locked", r"database (table )?is locked"),
+    ErrorPattern("disk_full", r"No space left on device|Disk quota exceeded|disk is full|not enough space on the disk"),
+    ErrorPattern(
         "disk_full",
         r"PytorchStreamWriter failed writing file|inline_container\.cc:\d+\] \. unexpected pos",
         remedy="torch.save could not write its file, which nearly always means a full disk or quota. Free space "
         "there, and do not load that checkpoint: it is cut short.",
     ),
-    Sign(
+    ErrorPattern(
         "mlflow_store_damaged",
         r"\b(Metric|Param|Tag) \W.{0,250}\W is malformed|persisted metric data contained"
         r"|Yaml file .{0,500}meta\.yaml\W? does not exist|metadata is in invalid state"
         r"|yaml\.\w+\.\w+Error.{0,500}mlruns.{0,200}meta\.yaml",
     ),
-    Sign(
+    ErrorPattern(
         "mlflow_store_damaged",
         r"^((Value|Type|Key|Index|Attribute|UnicodeDecode)Error|yaml\.\w+|json\.decoder)\b"
         r"|Missing some required arguments|is empty\b",
         where=r"mlflow[/\\]store[/\\]tracking[/\\]file_store\.py"
         r".{0,20} in (\w+\.)?_(read|get_\w+_from_|get_experiment\b)",
     ),
-    Sign(
+    ErrorPattern(
         "empty_batch",
         r"Must provide batch data for current iteration|but got num_samples=0|no enough data to be split"
         r"|Input data has zero size|must have at least one example before|data to aggregate must be PyTorch Tensor"
         r"|Data iterator can not provide data anymore|Argument epoch_length is invalid",
     ),
-    Sign(
+    ErrorPattern(
         "empty_batch",
         r"^ZeroDivisionError",
         where=r"[/%]=? *(float\()?len\([\w.]*(files|loader|dataset|datalist|_ds)\).*\Z",
     ),
-    Sign("empty_batch", r"^IndexError: list index", where=r"in \w*collate\w*\s+(elem|\w+) = batch\[0\]\s*\Z"),
-    Sign(
+    ErrorPattern("empty_batch", r"^IndexError: list index", where=r"in \w*collate\w*\s+(elem|\w+) = batch\[0\]\s*\Z"),
+    ErrorPattern(
         "non_finite_loss",
         r"returned nan values in its|gradients from .parameters. is non-finite"
         r"|\b(loss|gradients?)( value)? (is|was|are|became|becomes|contains?|has|went|diverged to|[=:]) ?"
         r"(-?nan|inf(inite|inity)?|non.?finite|not finite)\b|\b(nan|inf|non.?finite|infinite) (training )?loss\b"
         r"|\bnan( or inf)?( values?)? (detected |found |encountered )?in (the )?(loss|gradient)|\bloss ?[=:] ?nan\b",
     ),
-    Sign(
+    ErrorPattern(
         "gpu_fault",
         r"device-side assert triggered|block: \[[\d,]+\], thread: \[[\d,]+\] Assertion",
         remedy="A kernel refused its input; the GPU is sound. Most often a label has a value that is not below the "
         "network's number of output channels. Run with CUDA_LAUNCH_BLOCKING=1 to find the line.",
         repeats=True,
     ),
-    Sign(
+    ErrorPattern(
         "interconnect",
         r"peer access is not supported|peer mapping resources exhausted|uncorrectable NVLink error"
         r"|NET/IB ?: Got (async event|completion)",
     ),
-    Sign(
+    ErrorPattern(
         "gpu_fault",
         r"(CUDA|HIP)( runtime)? (error|failure)\b.{0,30}(illegal (memory access|instruction)|unspecified launch failure"
         r"|misaligned address|unknown error|launch timed out|busy or unavailable)|uncorrectable ECC error"
         r"|(CUDNN|CUBLAS)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|MAPPING_ERROR)|fallen off the bus|GPU is lost"
         r"|NVRM: Xid|CUDA unknown error",
     ),
-    Sign(
+    ErrorPattern(
         "hang",
         r"collective operation timeout|Timed out waiting \d+ ?ms for|failed to pass monitoredBarrier"
         r"|watchdog got stuck|Heartbeat monitor timed out|store based barrier|DataLoader timed out after"
         r"|store->get\(.{0,200}\) got error: (Socket Timeout|wait timeout)|ran for \d+ milliseconds before timing out",
     ),
-    Sign(
-        ECHO,
+    ErrorPattern(
+        SECONDARY,
         r"Connection (closed|reset) by (remote )?peer \["
         r"|(gloo|pair\.cc|nccl|c10d|store).{0,400}(by (remote )?peer|Broken pipe)"
         r"|^[\w.]*(Runtime|Dist\w*)Error\b.{0,200}(Connection (closed|reset) by|Broken pipe|Socket closed)"
@@ -193,14 +195,14 @@ SIGNS = (
         r"|killed by signal: Terminated|Pin memory thread exited|Application timeout caused pair closure"
         r"|pair\.cc:\d+\] (Read error|writev|Socket (unexpectedly )?closed)",
     ),
-    Sign(
-        ECHO,
+    ErrorPattern(
+        SECONDARY,
         r"^(BrokenPipe|ConnectionReset|ConnectionRefused|EOF|FileNotFound)Error",
         where=r"multiprocessing[/\\](connection|reduction|resource_sharer|managers)\.py|distributed_c10d\.py",
     ),
-    Sign(ECHO, r"^(BrokenPipe|ConnectionReset)Error", where=r"\A\Z"),
-    Sign(ECHO, r"^EOFError|pickle data was truncated", where=r"pickle\.load\(from_parent\)\s*\Z"),
-    Sign(
+    ErrorPattern(SECONDARY, r"^(BrokenPipe|ConnectionReset)Error", where=r"\A\Z"),
+    ErrorPattern(SECONDARY, r"^EOFError|pickle data was truncated", where=r"pickle\.load\(from_parent\)\s*\Z"),
+    ErrorPattern(
         "interconnect",
         r"ncclSystemError|ncclInternalError|NCCL error.{0,200}(unhandled system|internal) error"
         r"|client socket has (timed out|failed to connect)|connectFullMesh failed|RendezvousTimeoutError"
@@ -208,56 +210,58 @@ SIGNS = (
         r"|(socketStartConnect|socketPollConnect|Bootstrap ?:|gloo.{0,80} connect)\b|no socket interface found"
         r"|gloo.{0,200}(Unable to find (address|interface)|ifa != nullptr)",
     ),
-    Sign("gpu_fault", r"ncclUnhandledCudaError|NCCL error.{0,200}unhandled cuda error"),
-    Sign("killed", r"DataLoader worker \(pid \d+\) is killed by signal|Unexpected segmentation fault encountered"),
-    Sign(
+    ErrorPattern("gpu_fault", r"ncclUnhandledCudaError|NCCL error.{0,200}unhandled cuda error"),
+    ErrorPattern(
+        "killed", r"DataLoader worker \(pid \d+\) is killed by signal|Unexpected segmentation fault encountered"
+    ),
+    ErrorPattern(
         "exception",
         r"ncclInvalidUsage|NCCL error.{0,200}invalid usage",
         remedy="Run with NCCL_DEBUG=WARN to see why NCCL refuses. Most often, two workers use the same GPU.",
     ),
-    Sign(
+    ErrorPattern(
         "exception",
         r"Unable to find a valid cuDNN algorithm|(CUDNN|CUBLAS)_STATUS_NOT_INITIALIZED|unable to find an engine",
         remedy="cuDNN and cuBLAS often fail this way when the GPU is full: try a smaller batch or patch. If that does "
         "not help, check with `monai-ddp doctor` that torch fits the driver.",
     ),
-    Sign(
+    ErrorPattern(
         "exception",
         r"received 0 items of ancdata|Too many open files",
         remedy="Raise the limit on open files (ulimit -n 65536), or lower the data loader's num_workers.",
     ),
-    Sign(
+    ErrorPattern(
         "exception",
         r"Cannot re-initialize CUDA in forked subprocess",
         remedy="Keep the transforms on the CPU, or load with ThreadDataLoader and num_workers=0.",
     ),
-    Sign(
+    ErrorPattern(
         WRAPPER,
         r"DataLoader worker \(pid.{0,200}\) exited unexpectedly|^(_?queue\.)Empty\b",
         remedy="A data loader process died. Train once with num_workers=0 to see its error; if there is none, RAM or "
         "/dev/shm ran out.",
     ),
-    Sign(WRAPPER, r"^(RuntimeError:? ?)+($|\s\s)"),  # another worker's output has taken the message's place
-    Sign(LAUNCHER, r"subprocess call error -?\d+|returned non-zero exit status|^SystemExit\b"),
-    Sign(
+    ErrorPattern(WRAPPER, r"^(RuntimeError:? ?)+($|\s\s)"),  # another worker's output has taken the message's place
+    ErrorPattern(LAUNCHER, r"subprocess call error -?\d+|returned non-zero exit status|^SystemExit\b"),
+    ErrorPattern(
         WRAPPER,
         r"applying transform|Caught \w+ in (DataLoader worker|replica|pin memory)|Failed to (instantiate|evaluate) "
         r"(component|ConfigExpression)|^[\w.]*ExceptionGroup\b",
     ),
 )
 
-_COMPILED = [(sign, re.compile(sign.words, re.IGNORECASE)) for sign in SIGNS]
+_COMPILED = [(pattern, re.compile(pattern.regex, re.IGNORECASE)) for pattern in PATTERNS]
 
 
 @lru_cache(maxsize=256)
-def sign_of(message: str, frames: str = "") -> Sign | None:
+def match_pattern(message: str, frames: str = "") -> ErrorPattern | None:
     """The sign in an error. `frames` is the end of its traceback."""
-    for sign, words in _COMPILED:
-        if words.search(message) and (sign.where is None or re.search(sign.where, frames)):
-            return sign
+    for pattern, regex in _COMPILED:
+        if regex.search(message) and (pattern.where is None or re.search(pattern.where, frames)):
+            return pattern
     return None
 
 
-def words_before(sign: Sign, message: str) -> str:
-    found = re.search(sign.words, message, re.IGNORECASE)
+def text_before(pattern: ErrorPattern, message: str) -> str:
+    found = re.search(pattern.regex, message, re.IGNORECASE)
     return message[: found.start()] if found else message

@@ -73,7 +73,7 @@ class MLFlowHandler(StockHandler):
                 raise UsageError(f"{name} must be a positive number, not {value}.")
         if not experiment_name:
             raise UsageError("experiment_name is empty. Give a name, or leave the argument out.")
-        self.tracking_uri = _settle_uri(tracking_uri)
+        self.tracking_uri = _choose_uri(tracking_uri)
         self.iteration_log = iteration_log
         self.epoch_log = epoch_log
         self.epoch_logger = epoch_logger
@@ -263,7 +263,7 @@ def _can_log_datasets() -> bool:
     return monai_compat.DATASET_LOG.available() and mlflow_compat.DATASET_LOG.available()
 
 
-def _settle_uri(given: str | os.PathLike[str] | None) -> str:
+def _choose_uri(given: str | os.PathLike[str] | None) -> str:
     """The store that the installed MONAI's handler would choose."""
     uri = os.fspath(given or "").strip()
     if monai_compat.prefers_sqlite(StockHandler):

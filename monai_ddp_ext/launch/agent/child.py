@@ -35,30 +35,30 @@ class Child:
         record: WorkerRecord,
         stdout: IO[str] | None,
         stderr: ErrorStream,
-        lifeline: int,
+        kill_pipe: int,
     ) -> None:
         self._end, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 * protocol.LARGEST_MESSAGE)
-        lifeline = processes.branch(lifeline)
+        kill_pipe = processes.reopen_read_end(kill_pipe)
         try:
             self.process = subprocess.Popen(
                 argv,
                 env={**env, CHANNEL: protocol.address(theirs)},
                 stdout=stdout,
                 stderr=stderr.write_end,
-                pass_fds=(theirs.fileno(), lifeline),
+                pass_fds=(theirs.fileno(), kill_pipe),
                 start_new_session=True,
             )
-            processes.kill_group_on_close(lifeline, self.process.pid)
+            processes.kill_group_on_close(kill_pipe, self.process.pid)
         finally:
             theirs.close()
-            os.close(lifeline)
+            os.close(kill_pipe)
             stderr.start()
         self._on_nccl = env.get(BACKEND) == "nccl"
         self._stderr, self._activity = stderr, Activity(self.process.pid)
         self.record = replace(record, pid=self.process.pid)
         self._started = self._progressed = self._worked = self._moved = self._ran = self._answered = time.monotonic()
-        self._last_beat: float | None = None
+        self._last_heartbeat: float | None = None
         self._steps: deque[float] = deque(maxlen=50)
         self._frames: list[Frame] = []
         self._collectives: dict[str, int] = {}
@@ -90,10 +90,10 @@ class Child:
                 self._take(json.loads(data))
         if exit_time and self.is_running:
             self.record.ended, self.record.exit_code = exit_time, self.process.returncode
-            self.record.ended_by_us = self._was_our_doing(self.process.returncode)
+            self.record.ended_by_us = self._was_ended_by_us(self.process.returncode)
             self.record.seconds = round(time.monotonic() - self._started, 1)
 
-    def _was_our_doing(self, exit_code: int) -> bool:
+    def _was_ended_by_us(self, exit_code: int) -> bool:
         if -exit_code in (signal.SIGKILL, signal.SIGBUS):
             return -exit_code in self._sent  # it may have been dying already: freeing a GPU takes seconds
         return bool(self._sent) or -exit_code == stack_reporter.stack_signal()
@@ -103,13 +103,13 @@ class Child:
         match message["kind"]:
             case "ready":
                 self._ready = True
-            case "beat":
-                if self._last_beat is not None:
-                    self._steps.append((now - self._last_beat) / max(1, message["count"] - record.beats))
+            case "heartbeat":
+                if self._last_heartbeat is not None:
+                    self._steps.append((now - self._last_heartbeat) / max(1, message["count"] - record.beats))
                 record.phase, record.beats = message["phase"], message["count"]
-                self._progressed, self._last_beat = now, None if record.phase == DONE else now
+                self._progressed, self._last_heartbeat = now, None if record.phase == DONE else now
                 self._frames, record.pending = [], None
-            case "stand":
+            case "stack":
                 frames = [Frame(*frame) for frame in message["frames"]]
                 if message["collectives"] != self._collectives:
                     self._progressed = now
@@ -153,7 +153,7 @@ class Child:
             _, found, dump = self._stderr.tail().rpartition("(most recent call first):")
             self._frames = frames_in(dump)[::-1] if found else []
 
-    def forgive(self) -> None:
+    def reset_timers(self) -> None:
         """Start the clocks again, after a time in which the agent itself did not run."""
         self._progressed = self._worked = self._ran = time.monotonic()
 
@@ -161,18 +161,18 @@ class Child:
         """`left` holds the `last_collectives` of other workers."""
         now = time.monotonic()
         outran = any(count > last.get(group, count) for last in left for group, count in self._collectives.items())
-        is_mute = not self.has_answered and now - self._answered > 0.4
+        is_unresponsive = not self.has_answered and now - self._answered > 0.4
         return Sighting.at(
-            self._frames if self._dumped or not is_mute else [],
+            self._frames if self._dumped or not is_unresponsive else [],
             rank=self.record.rank,
             without_progress=now - self._progressed,
             without_work=now - max(self._worked, self._moved, self._progressed),
             without_moving=now - self._moved,
             stopped=now - max(self._ran, self._progressed) if self._activity.is_stopped() else None,
             stopped_child=self._activity.stopped_child,
-            step=(statistics.median(self._steps) if self._steps else 0.0) if self._last_beat else None,
+            step=(statistics.median(self._steps) if self._steps else 0.0) if self._last_heartbeat else None,
             collectives=self._collectives if self.has_answered else {},
-            is_mute=is_mute,
+            is_unresponsive=is_unresponsive,
             unfinished=(outran or None) if self._unfinished is None else self._unfinished,
             on_nccl=self._on_nccl and bool(self._collectives),
         )
@@ -187,8 +187,8 @@ class Child:
                 os.killpg(self.process.pid, number)
                 os.killpg(self.process.pid, signal.SIGCONT)
 
-    def close(self, patience: float) -> WorkerRecord:
+    def close(self, timeout: float) -> WorkerRecord:
         self.update()
-        self.record.stderr = self._stderr.finish(patience)
+        self.record.stderr = self._stderr.finish(timeout)
         self._end.close()
         return self.record

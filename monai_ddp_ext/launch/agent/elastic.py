@@ -52,19 +52,19 @@ class Elastic:
         if self._is_alone and max_nodes > 1:
             raise UsageError("--standalone is for one node. For several, give --rdzv-endpoint or --master-addr.")
         self.is_static = self._is_alone or args.rdzv_backend == "static"
-        self.meeting_place = self._config.rdzv_endpoint if max_nodes > 1 else None
+        self.endpoint = self._config.rdzv_endpoint if max_nodes > 1 else None
         self.workers = TorchrunWorkers(self._config, wants_logs)
         self._handler: RendezvousHandler | None = None
         self._own_store: Store | None = None
 
-    def meet(self, workers: int, attempt: int) -> None:
+    def rendezvous(self, workers: int, attempt: int) -> None:
         """Wait for the other nodes, and agree on ranks."""
         config = self._config
         if self._is_alone:
             store, port = _serve_store(_LOOPBACK)
             self._own_store, self.node, self.nodes, master = store, 0, 1, (_LOOPBACK, port)
         else:
-            found = self._rendezvous()
+            found = self._next_rendezvous()
             store, self.node, self.nodes = found.store, found.rank, found.world_size
             master = found.bootstrap_store_info.master_addr, found.bootstrap_store_info.master_port
         # A static rendezvous has no rounds, and would hand out the keys of the last attempt.
@@ -79,7 +79,7 @@ class Elastic:
             for variables in worker_variables(ranks, master, config.run_id, attempt, config.max_restarts)
         ]
 
-    def _rendezvous(self) -> Any:
+    def _next_rendezvous(self) -> Any:
         config = self._config
         if self._handler is None:
             place, nodes = (config.rdzv_backend, config.rdzv_endpoint), (config.min_nodes, config.max_nodes)

@@ -22,13 +22,13 @@ from monai_ddp_ext.compat.private import version_remedy
 from monai_ddp_ext.diagnose.job.records import Ending, Outcome
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.launch import processes
-from monai_ddp_ext.launch.agent.watch import Order, Watch, tolerated
+from monai_ddp_ext.launch.agent.watch import AttemptSpec, Watch, tolerated
 
 
 class Agent:
-    def __init__(self, supervisor: Connection, supervisor_pid: int, lifeline: int) -> None:
-        self._supervisor, self._supervisor_pid, self._lifeline = supervisor, supervisor_pid, lifeline
-        self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+    def __init__(self, supervisor: Connection, supervisor_pid: int, kill_pipe: int) -> None:
+        self._supervisor, self._supervisor_pid, self._kill_pipe = supervisor, supervisor_pid, kill_pipe
+        self._specs: queue.SimpleQueue[AttemptSpec] = queue.SimpleQueue()
         self._stop_signal: int | None = None
         self._has_workers = False
         self._watch: Watch | None = None
@@ -38,7 +38,7 @@ class Agent:
         processes.adopt_orphans()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
-                signal.signal(number, self._note_stop)  # a scheduler signals every process of a job
+                signal.signal(number, self._request_stop)  # a scheduler signals every process of a job
         threading.Thread(target=self._run_attempts, args=(flags, _silence_elastic()), daemon=True).start()
         # A process that the supervisor's host forked can hold the socket open, so the parent is checked too.
         with suppress(EOFError, OSError):
@@ -49,16 +49,16 @@ class Agent:
                 if self._supervisor.poll(0.5):
                     kind, content = self._supervisor.recv()
                     if kind == "stop":
-                        self._note_stop(content)
+                        self._request_stop(content)
                     else:
-                        self._orders.put(Order(**content))
+                        self._specs.put(AttemptSpec(**content))
         if self._has_workers and self._watch:
             self._watch.abandon()
         processes.kill_all(processes.descendants)
         processes.reap_orphans()
         os._exit(0)
 
-    def _note_stop(self, number: int, _: object = None) -> None:
+    def _request_stop(self, number: int, _: object = None) -> None:
         self._stop_signal = self._stop_signal or number
 
     def _run_attempts(self, flags: list[str], stderr: int) -> None:
@@ -68,13 +68,13 @@ class Agent:
             elastic, warn = Elastic(flags), partial(self._send, "warning")
             torch_compat.COLLECTIVE_COUNTS.available(warn=warn)
             while True:
-                order = self._orders.get()
-                os.environ.update(order.envs[0])
-                if elastic.meeting_place:
-                    self._send("meeting", elastic.meeting_place)
-                elastic.meet(len(order.envs), order.attempt)
+                spec = self._specs.get()
+                os.environ.update(spec.envs[0])
+                if elastic.endpoint:
+                    self._send("rendezvous", elastic.endpoint)
+                elastic.rendezvous(len(spec.envs), spec.attempt)
                 self._has_workers = True
-                self._watch = Watch(elastic, order, stderr, self._lifeline, warn)
+                self._watch = Watch(elastic, spec, stderr, self._kill_pipe, warn)
                 outcome = self._watch.run(lambda: self._stop_signal)
                 if all(ending.kind == "finished" for ending in outcome.endings):
                     with tolerated("tell waiting nodes that the job is done", warn):
@@ -106,5 +106,5 @@ def _silence_elastic() -> int:
 
 
 def main() -> None:
-    end, supervisor_pid, lifeline = map(int, sys.argv[1:4])
-    Agent(Connection(end), supervisor_pid, lifeline).serve(sys.argv[4:])
+    end, supervisor_pid, kill_pipe = map(int, sys.argv[1:4])
+    Agent(Connection(end), supervisor_pid, kill_pipe).serve(sys.argv[4:])

@@ -45,7 +45,7 @@ class Nodes:
     def has_store(self, within: float) -> bool:
         return not self.store_is_gone and time.monotonic() - self._exchanged < within
 
-    def forgive(self) -> None:
+    def reset_timers(self) -> None:
         self._heard = dict.fromkeys(self.others, time.monotonic())
 
     def leave(self) -> None:

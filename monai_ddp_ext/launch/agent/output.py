@@ -22,8 +22,8 @@ class ErrorStream:
     def tail(self) -> str:
         return self._kept.decode(errors="replace")
 
-    def finish(self, patience: float) -> str:
-        self._thread.join(patience)
+    def finish(self, timeout: float) -> str:
+        self._thread.join(timeout)
         return self.tail()
 
     def _copy(self) -> None:

@@ -32,11 +32,11 @@ _SILENCE_AFTER_FAILURE = 6.0  # after which a node is lost
 _SILENCE_WHILE_HEALTHY = 30.0
 _WAIT_FOR_READER = 30.0  # of our error stream, if it is slow
 _MEMORY_KILL_TAKES = 20.0  # from the kernel's decision to the end of a large process
-_SETTLE = 0.2  # for what happened at the same moment to reach us
+_WAIT_FOR_SIMULTANEOUS = 0.2  # for what happened at the same moment to reach us
 
 
 @dataclass
-class Order:
+class AttemptSpec:
     """What the supervisor tells its agent to run."""
 
     attempt: int
@@ -59,27 +59,27 @@ def tolerated(task: str, warn: Callable[[str], None]) -> Iterator[None]:
 
 class Watch:
     def __init__(
-        self, elastic: "Elastic", order: Order, stderr: int, lifeline: int, warn: Callable[[str], None]
+        self, elastic: "Elastic", spec: AttemptSpec, stderr: int, kill_pipe: int, warn: Callable[[str], None]
     ) -> None:
-        self._elastic, self._order, self._stderr, self._lifeline, self._warn = elastic, order, stderr, lifeline, warn
+        self._elastic, self._spec, self._stderr, self._kill_pipe, self._warn = elastic, spec, stderr, kill_pipe, warn
         self._children: list[Child] = []
         self._warned: set[int | None] = set()
-        self._period = hangs.period(order.hang_timeout)
+        self._period = hangs.period(spec.hang_timeout)
         self._memory_kills, self._last_memory_kill = out_of_memory_kills(), -math.inf
 
     def run(self, stop_signal: Callable[[], int | None]) -> Outcome:
         elastic = self._elastic
-        elastic.start_workers(self._order.command, self._start)
-        state = {"workers": [asdict(child.record) for child in self._children], "may_restart": self._order.may_restart}
+        elastic.start_workers(self._spec.command, self._start)
+        state = {"workers": [asdict(child.record) for child in self._children], "may_restart": self._spec.may_restart}
         self._nodes = Nodes(elastic.store, elastic.node, elastic.nodes, state, elastic.nodes_waiting)
         ending = self._watch(stop_signal)
         self._nodes.publish(ending=asdict(ending), knows_cause=ending.kind in ("stopped", "hung", "regrouped"))
         if ending.kind == "stopped":
-            self._end_workers(ending.signal or signal.SIGTERM, self._order.stop_timeout)
+            self._end_workers(ending.signal or signal.SIGTERM, self._spec.stop_timeout)
         elif ending.kind != "finished":
-            self._take_statements(ending)
+            self._collect_errors_and_stacks(ending)
             self._end_workers(signal.SIGTERM, _WAIT_FOR_EXIT)
-        return self._with_other_nodes(ending, self._sweep(), stop_signal)
+        return self._with_other_nodes(ending, self._clean_up(), stop_signal)
 
     def abandon(self) -> None:
         """From another thread, when the supervisor has died: the other nodes need not wait to notice."""
@@ -90,17 +90,17 @@ class Watch:
         self, local_rank: int, env: dict[str, str], out: IO[str] | None, err: IO[str] | None, argv: Sequence[str]
     ) -> None:
         # What all workers share is in our own environment, where elastic's flags can act on it.
-        own = dict(self._order.envs[local_rank].items() - self._order.envs[0].items())
+        own = dict(self._spec.envs[local_rank].items() - self._spec.envs[0].items())
         record = WorkerRecord(
-            int(env["RANK"]), local_rank, self._elastic.node, socket.gethostname(), self._order.devices[local_rank]
+            int(env["RANK"]), local_rank, self._elastic.node, socket.gethostname(), self._spec.devices[local_rank]
         )
         stream = ErrorStream(err.fileno() if err else self._stderr)
-        self._children.append(Child(argv, {**env, **own}, record, out, stream, self._lifeline))
+        self._children.append(Child(argv, {**env, **own}, record, out, stream, self._kill_pipe))
 
     def _watch(self, stop_signal: Callable[[], int | None]) -> Ending:
-        timeout, nodes = self._order.hang_timeout, self._nodes
-        patience = _SILENCE_WHILE_HEALTHY if isinstance(timeout, str) else min(_SILENCE_WHILE_HEALTHY, max(timeout, 10))
-        last_turn = last_look = time.monotonic()
+        timeout, nodes = self._spec.hang_timeout, self._nodes
+        silence = _SILENCE_WHILE_HEALTHY if isinstance(timeout, str) else min(_SILENCE_WHILE_HEALTHY, max(timeout, 10))
+        last_turn = last_check = time.monotonic()
         while True:
             self._update()
             if number := stop_signal():
@@ -112,25 +112,25 @@ class Watch:
 
             now = time.monotonic()
             if now - last_turn > 5:  # the whole job was suspended
-                nodes.forgive()
+                nodes.reset_timers()
                 for child in self._children:
-                    child.forgive()
+                    child.reset_timers()
             last_turn = now
             if any(state.get("ending", {}).get("kind") not in (None, "finished") for state in nodes.others.values()):
                 return Ending("followed")
-            if nodes.silent(patience):
+            if nodes.silent(silence):
                 return Ending("followed")
             if nodes.newcomers and not any("ending" in state for state in nodes.others.values()):
                 return Ending("regrouped")
-            if now - last_look >= self._period:
-                last_look = now
+            if now - last_check >= self._period:
+                last_check = now
                 self._memory_ran_out()
                 processes.reap_orphans(keep=[child.process.pid for child in self._children])
-                if timeout != "off" and (stall := self._look()):
+                if timeout != "off" and (stall := self._check_for_hang()):
                     return Ending("hung", stall=stall)
             time.sleep(_POLL)
 
-    def _look(self) -> hangs.Stall | None:
+    def _check_for_hang(self) -> hangs.Stall | None:
         """A worker that keeps beating is left alone."""
         for child in self._running():
             if not child.has_progressed_within(self._period):
@@ -157,15 +157,15 @@ class Watch:
                 if "sightings" not in state:
                     return None
                 own += [Sighting(**sighting) for sighting in state["sightings"]]
-        return hangs.judge(own, self._order.hang_timeout)
+        return hangs.judge(own, self._spec.hang_timeout)
 
     def _sighting(self, child: Child) -> Sighting:
         return child.sighting([other.last_collectives for other in self._children if other is not child])
 
-    def _take_statements(self, ending: Ending) -> None:
+    def _collect_errors_and_stacks(self, ending: Ending) -> None:
         """Before we end the others: let the worker whose death was only echoed speak, and note where each stands."""
         if ending.kind in ("failed", "followed"):
-            self._wait(lambda: not self._running(), _SETTLE)
+            self._wait(lambda: not self._running(), _WAIT_FOR_SIMULTANEOUS)
             self._wait(self._knows_cause, _WAIT_FOR_REAL_ERROR)
         if ending.kind != "hung":
             for child in self._running():
@@ -188,20 +188,20 @@ class Watch:
         if any(error is None or not error.is_echo for error in errors):
             self._nodes.publish(knows_cause=True)
             return True
-        all_have_spoken = all(child.has_failed for child in self._running())
-        return all_have_spoken or any(state.get("knows_cause") for state in self._nodes.others.values())
+        all_have_reported = all(child.has_failed for child in self._running())
+        return all_have_reported or any(state.get("knows_cause") for state in self._nodes.others.values())
 
-    def _end_workers(self, number: int, patience: float) -> None:
+    def _end_workers(self, number: int, timeout: float) -> None:
         """One that has reported its error is on its way out, printing and flushing."""
         for child in self._running():
             if not child.has_failed:
                 child.send_signal(number)
-        self._wait(lambda: not self._running(), patience)
+        self._wait(lambda: not self._running(), timeout)
         for child in self._running():
             child.send_signal(signal.SIGKILL)
         self._wait(lambda: not self._running(), 1)
 
-    def _sweep(self) -> list[WorkerRecord]:
+    def _clean_up(self) -> list[WorkerRecord]:
         # Helpers that free shared memory end by themselves, but only after the loader workers have.
         groups = {child.process.pid for child in self._children}
         for process in processes.descendants():
@@ -209,7 +209,7 @@ class Watch:
                 if os.getpgid(process.pid) in groups:
                     os.kill(process.pid, signal.SIGTERM)
         self._wait(lambda: not processes.descendants(), _WAIT_FOR_HELPERS)
-        if stuck := processes.kill_all(processes.descendants, patience=1.5):
+        if stuck := processes.kill_all(processes.descendants, timeout=1.5):
             self._warn(f"Processes {stuck} are stuck in the kernel and cannot be killed. Check the GPUs and mounts.")
         records = [child.close(0.5 if stuck else _WAIT_FOR_READER) for child in self._children]
         processes.reap_orphans()
@@ -223,11 +223,11 @@ class Watch:
         """Every node gets every rank's record, so all reach the same verdict."""
         nodes = self._nodes
         nodes.publish(records=[asdict(record) for record in records])
-        patience = _SILENCE_WHILE_HEALTHY if ending.kind == "finished" else _SILENCE_AFTER_FAILURE
+        silence = _SILENCE_WHILE_HEALTHY if ending.kind == "finished" else _SILENCE_AFTER_FAILURE
         while ending.kind != "stopped":
             if number := stop_signal():
                 ending = Ending("stopped", signal=number)
-            if sum("records" not in state for state in nodes.others.values()) == len(nodes.silent(patience)):
+            if sum("records" not in state for state in nodes.others.values()) == len(nodes.silent(silence)):
                 break
             time.sleep(_POLL)
 

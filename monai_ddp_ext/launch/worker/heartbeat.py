@@ -26,7 +26,7 @@ def heartbeat(phase: str) -> None:
     if now >= _next_message or phase != _phase:
         is_new, _phase, _next_message = phase != _phase, phase, now + _SECONDS_BETWEEN_MESSAGES
         if end := supervisor() or (message_file() if is_new else None):
-            protocol.post(end, kind="beat", phase=str(phase), count=_count)
+            protocol.post(end, kind="heartbeat", phase=str(phase), count=_count)
 
 
 def attempt() -> int:

@@ -26,7 +26,7 @@ def stack_signal() -> int:
 
 def start(end: socket.socket) -> None:
     faulthandler.register(stack_signal(), 2, all_threads=False)
-    threading.Thread(target=_answer, args=(end,), name="monai-ddp witness", daemon=True).start()
+    threading.Thread(target=_answer, args=(end,), name="monai-ddp stack reporter", daemon=True).start()
     protocol.post(end, kind="ready")
 
 
@@ -44,7 +44,7 @@ def _answer(end: socket.socket) -> None:
             # A daemon thread that is inside torch when the interpreter shuts down aborts the process.
             is_alive = threading.main_thread().is_alive()
             counts, unfinished = (collectives(), has_unfinished_collective()) if is_alive else ({}, None)
-            protocol.post(end, kind="stand", frames=frames, collectives=counts, unfinished=unfinished, pending=pending)
+            protocol.post(end, kind="stack", frames=frames, collectives=counts, unfinished=unfinished, pending=pending)
 
 
 def _frames(frame: FrameType | None) -> list[tuple[str, int, str]]:

@@ -12,22 +12,22 @@ class Artifacts:
     """Finds the files that a stale path meant.
 
     In a file store a link names the folder's proper place, where repair or MLflow's undelete will put it. A database
-    moves no folders, so with `as_they_lie` it names the folder's present place.
+    moves no folders, so with `current_paths` it names the folder's present place.
     """
 
-    def __init__(self, root: Path, experiments: list[StoreEntry], as_they_lie: bool) -> None:
-        self.as_they_lie = as_they_lie
+    def __init__(self, root: Path, experiments: list[StoreEntry], current_paths: bool) -> None:
+        self.current_paths = current_paths
         self._root = root
         self._experiments = {entry.id: entry for entry in experiments}
 
     def home(self, folder: Path, *ids: str) -> Path:
-        return folder if self.as_they_lie else self._root.joinpath(*ids)
+        return folder if self.current_paths else self._root.joinpath(*ids)
 
     def is_stale(self, uri: str, files: Path, home: Path) -> bool:
         """Whether `uri` leads nowhere while the folder `files`, to be linked as `home`, has content."""
         if uri == home.as_uri() or (path := local_path(uri)) is None:
             return False
-        if not uri or (self.as_they_lie and not path.is_absolute()):
+        if not uri or (self.current_paths and not path.is_absolute()):
             return has_entries(files)
         return not has_entries(path) and has_entries(files) and ("\0" in str(path) or not _same_place(path, home))
 

@@ -46,8 +46,8 @@ def milliseconds(time: Any) -> int | None:
 
 def datasets(scanner: Scanner, experiment: StoreRecord) -> Iterator[StoreRecord]:
     def complete(document: Document) -> None:
-        document.insist("name", is_text)
-        document.insist("digest", is_text)
+        document.require("name", is_text)
+        document.require("digest", is_text)
         document.need("source_type", is_text, "unknown")
         document.need("source", is_text, "{}")
         document.allow("schema", optional(is_text))
@@ -70,14 +70,14 @@ def links(scanner: Scanner, run: StoreRecord, known_datasets: list[StoreRecord])
             if hashlib.md5(os.fsencode(source + run.id), usedforsecurity=False).hexdigest() == folder.name:
                 document.pin("source_type", kind)
                 document.pin("source_id", source)
-        document.insist("source_type", one_of("DATASET", "MODEL"))
-        document.insist("source_id", is_name)
+        document.require("source_type", one_of("DATASET", "MODEL"))
+        document.require("source_id", is_name)
         document.pin("destination_type", "RUN")
         document.need("destination_id", is_text, document.fields.get("source_id"))
         document.need("tags", is_text_map, dict)
 
     def complete_output(folder: Path, document: Document) -> None:
-        document.hopeless = not document.fields and not folder.name.startswith("m-")
+        document.unrecoverable = not document.fields and not folder.name.startswith("m-")
         document.pin("source_type", "RUN_OUTPUT")
         document.pin("destination_type", "MODEL_OUTPUT")
         document.pin("destination_id", folder.name)
@@ -180,11 +180,11 @@ def _assessments(scanner: Scanner, trace: StoreRecord) -> Iterator[StoreRecord]:
         fields = document.fields
         verdict = next((key for key in ("feedback", "expectation", "issue") if fields.get(key)), "feedback")
         needed = {"feedback": {"value", "error"}, "expectation": {"value", "serialized_value"}, "issue": {"issue_name"}}
-        document.insist(verdict, lambda value: is_text_map(value) and bool(needed[verdict] & set(value)))
-        document.insist("assessment_name", is_text)
-        document.insist("source", lambda source: is_text_map(source) and is_name(source.get("source_type")))
+        document.require(verdict, lambda value: is_text_map(value) and bool(needed[verdict] & set(value)))
+        document.require("assessment_name", is_text)
+        document.require("source", lambda source: is_text_map(source) and is_name(source.get("source_type")))
         for key in ("create_time", "last_update_time"):
-            document.insist(key, lambda time: milliseconds(time) is not None)
+            document.require(key, lambda time: milliseconds(time) is not None)
 
     for entry in scanner.entries(trace.folder / "assessments"):
         path = Path(entry)
@@ -245,9 +245,9 @@ def _complete_times(folder: Path, document: Document) -> None:
     document.allow("description", optional(is_text))
 
 
-def _recorded_folders(scanner: Scanner, parent: Path, *signs: str) -> list[Path]:
+def _recorded_folders(scanner: Scanner, parent: Path, *names: str) -> list[Path]:
     """The folders with a record in them. A database leaves folders here too, with only `artifacts`."""
-    return [f for f in _named_folders(scanner, parent) if any(os.path.lexists(f / sign) for sign in signs)]
+    return [f for f in _named_folders(scanner, parent) if any(os.path.lexists(f / name) for name in names)]
 
 
 def _named_folders(scanner: Scanner, parent: Path) -> Iterator[Path]:

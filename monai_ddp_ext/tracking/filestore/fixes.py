@@ -14,7 +14,7 @@ class Write:
 
 
 @dataclass(frozen=True)
-class MendMetric:
+class RewriteMetric:
     """Keep a metric file's whole points. `busy`: its last line is still being written."""
 
     path: Path
@@ -38,4 +38,4 @@ class Move:
     to: Path
 
 
-Fix = Write | MendMetric | Remove | MakeFolder | Move
+Fix = Write | RewriteMetric | Remove | MakeFolder | Move

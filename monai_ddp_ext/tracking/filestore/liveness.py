@@ -10,7 +10,7 @@ QUIET_SECONDS = 2.0
 _POLL_SECONDS = 0.02
 
 
-class Patience:
+class ChangeWatcher:
     """Waits for fresh files. Files age together, so one scan waits about `QUIET_SECONDS` however many there are."""
 
     def __init__(self) -> None:
@@ -41,13 +41,13 @@ def has_writer(descriptor: int) -> bool:
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except BlockingIOError:
-        return _leases_tell(descriptor)
+        return _leases_are_reliable(descriptor)
     except OSError:
         pass
     return False
 
 
-def _leases_tell(descriptor: int) -> bool:
+def _leases_are_reliable(descriptor: int) -> bool:
     """Network file systems refuse leases for reasons of their own."""
     import psutil
 

@@ -24,7 +24,7 @@ class Document:
         self.line: int | None = None
         self.lost: list[str] = []
         self.corrected: dict[str, tuple[str, str]] = {}
-        self.hopeless = False
+        self.unrecoverable = False
         self.fields = self._read(raw)
 
     def _read(self, raw: bytes | None) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class Document:
 
     @property
     def broken(self) -> bool:
-        return bool(self.problem or self.lost or self.hopeless)
+        return bool(self.problem or self.lost or self.unrecoverable)
 
     def need(self, key: str, test: Test, rebuild: Any) -> None:
         """Rebuild a field that is absent or fails `test`. `rebuild` is the value, or a function that gives it."""
@@ -73,9 +73,9 @@ class Document:
         if key in self.fields or self.broken:
             self.need(key, test, rebuild)
 
-    def insist(self, key: str, test: Test) -> None:
+    def require(self, key: str, test: Test) -> None:
         """Without this field the record means nothing."""
-        self.hopeless = self.hopeless or not test(self.fields.get(key))
+        self.unrecoverable = self.unrecoverable or not test(self.fields.get(key))
 
     def pin(self, key: str, value: str | int, either_type: bool = False) -> None:
         """A field that the folder's name or place dictates."""

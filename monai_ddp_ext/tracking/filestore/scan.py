@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from monai_ddp_ext.tracking.filestore.findings import Finding, StoreReport
-from monai_ddp_ext.tracking.filestore.fixes import Fix, MendMetric, Remove, Write
+from monai_ddp_ext.tracking.filestore.fixes import Fix, Remove, RewriteMetric, Write
 from monai_ddp_ext.tracking.filestore.layout import REPAIRED_TAG, is_folder, is_key
-from monai_ddp_ext.tracking.filestore.liveness import Patience, has_writer
+from monai_ddp_ext.tracking.filestore.liveness import ChangeWatcher, has_writer
 from monai_ddp_ext.tracking.filestore.metadata import Document
 from monai_ddp_ext.tracking.filestore.points import MetricReader
 from monai_ddp_ext.tracking.filestore.progress import Progress
@@ -46,7 +46,7 @@ class Scanner:
         self, report: StoreReport, progress: Progress | None = None, on_damage: OnDamage | None = None
     ) -> None:
         self.root, self.report = report.store, report
-        self.patience = Patience()
+        self.watcher = ChangeWatcher()
         self.runs_in_all = 0
         self._progress, self._on_damage = progress, on_damage
 
@@ -133,7 +133,7 @@ class Scanner:
             self.damage(findings, Remove(path))
             return None
         if not _is_usable(group, key, text):
-            if not self.patience.changes(path, path.stat()):
+            if not self.watcher.changes(path, path.stat()):
                 self.discard("bad_value", path, repr(text[:40]))
             return None
         if relink and (moved := relink(key, text)) != text:
@@ -151,20 +151,20 @@ class Scanner:
         `tags` are the record's, and gain the tag that marks a rebuilt record.
         """
         with self.reading(path):
-            document, busy = self._settled_document(path, complete)
+            document, busy = self._stable_document(path, complete)
             if busy:
                 self.note("being_written", path)
-            elif document.hopeless:
+            elif document.unrecoverable:
                 detail = document.problem or "fields are missing"
                 self.discard("lost_record", path.parent if path.name == "meta.yaml" else path, detail)
             else:
                 if os.path.lexists(path) and not path.is_file():
                     self.discard("stray", path, "MLflow needs a file here")
-                self._mend(path, document, tags)
-            return None if document.hopeless else document.fields
+                self._report_document(path, document, tags)
+            return None if document.unrecoverable else document.fields
         return None
 
-    def _settled_document(self, path: Path, complete: Callable[[Document], None]) -> tuple[Document, bool]:
+    def _stable_document(self, path: Path, complete: Callable[[Document], None]) -> tuple[Document, bool]:
         """MLflow empties a file before it rewrites it, so a broken one gets time to become whole."""
         for _ in range(_LOOKS):
             watched = path if path.is_file() else path.parent
@@ -177,14 +177,14 @@ class Scanner:
             complete(document)
             if not document.broken:
                 return document, False
-            if not self.patience.changes(watched, seen):
+            if not self.watcher.changes(watched, seen):
                 if raw is not None:
                     with path.open("rb") as stream:
                         held = has_writer(stream.fileno())
                 return document, held
         return document, True
 
-    def _mend(self, path: Path, document: Document, tags: dict[str, str] | None) -> None:
+    def _report_document(self, path: Path, document: Document, tags: dict[str, str] | None) -> None:
         findings = [
             self.finding(kind, path, detail, document.line_of(key))
             for key, (kind, detail) in document.corrected.items()
@@ -228,7 +228,7 @@ class Scanner:
             if reader.dataset_line:
                 self.note("newer_mlflow", path, "points that name a dataset", reader.dataset_line)
             if findings:
-                self.damage(findings, MendMetric(path, of_model, busy))
+                self.damage(findings, RewriteMetric(path, of_model, busy))
 
     def _is_being_written(self, path: Path, stream: BinaryIO, live: bool) -> bool:
         """Whether the file ends in mid-line, or is empty, because its writer has not finished."""
@@ -237,7 +237,7 @@ class Scanner:
             stream.seek(max(seen.st_size - 1, 0))
             if not stat.S_ISREG(seen.st_mode) or stream.read(1) in (b"\n", b"\r"):
                 return False
-            if not ((live or has_writer(stream.fileno())) and self.patience.changes(path, seen)):
+            if not ((live or has_writer(stream.fileno())) and self.watcher.changes(path, seen)):
                 return has_writer(stream.fileno())
         return True
 

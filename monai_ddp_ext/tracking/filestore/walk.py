@@ -18,10 +18,10 @@ STATUSES = {1: "RUNNING", 2: "SCHEDULED", 3: "FINISHED", 4: "FAILED", 5: "KILLED
 _NUMBERS = {name: number for number, name in STATUSES.items()}
 
 
-def walk(scanner: Scanner, as_they_lie: bool = False) -> Iterator[StoreRecord]:
+def walk(scanner: Scanner, current_paths: bool = False) -> Iterator[StoreRecord]:
     """Every record, each after its parent. The caller reads a record's metrics before it asks for the next."""
     experiments = survey(scanner)
-    artifacts = Artifacts(scanner.root, experiments, as_they_lie)
+    artifacts = Artifacts(scanner.root, experiments, current_paths)
     scanner.runs_in_all = sum(len(entry.runs) for entry in experiments)
     names = set()
     if "artifacts" in scanner.root.parts:
@@ -42,17 +42,17 @@ def walk(scanner: Scanner, as_they_lie: bool = False) -> Iterator[StoreRecord]:
                 scanner.report.runs += 1
                 yield run
                 yield from extras.links(scanner, run, datasets)
-                _settle(scanner, run_entry, entry.folder)
+                _check_location(scanner, run_entry, entry.folder)
                 scanner.tick()
         for copy in reversed(entry.inner_copies):
             scanner.discard("stray", copy / META, "an experiment inside another")
         yield from extras.models(scanner, artifacts, experiment)
         yield from extras.traces(scanner, artifacts, experiment)
-        _settle(scanner, entry, entry.folder.parent)
+        _check_location(scanner, entry, entry.folder.parent)
     yield from extras.registry(scanner, artifacts)
 
 
-def _settle(scanner: Scanner, entry: StoreEntry, parent: Path) -> None:
+def _check_location(scanner: Scanner, entry: StoreEntry, parent: Path) -> None:
     if entry.folder != (proper := parent / entry.id):
         finding = scanner.finding("misplaced", entry.folder, f"belongs at {proper.relative_to(scanner.root)}")
         scanner.damage([finding], Move(entry.folder, proper))
@@ -80,7 +80,7 @@ def _experiment(scanner: Scanner, artifacts: Artifacts, entry: StoreEntry) -> St
         # A location that the user chose does not exist either, until the first artifact is logged there.
         *_, store, name = ["", "", *str(path).replace("\\", "/").split("/")]
         has_files = any(has_entries(run.folder / "artifacts") for run in entry.runs)
-        if name in (entry.id, old_id) and (has_files or (artifacts.as_they_lie and store == scanner.root.name)):
+        if name in (entry.id, old_id) and (has_files or (artifacts.current_paths and store == scanner.root.name)):
             document.correct("artifact_location", home.as_uri(), "moved_artifacts")
 
     tags = scanner.values(folder / "tags")
@@ -149,7 +149,7 @@ def _require_folders(scanner: Scanner, run: Path, live: bool) -> None:
                 continue
             if name == "artifacts" and folder.exists():
                 scanner.discard("stray", folder, "MLflow needs a folder here")
-            if not (live and scanner.patience.changes(run, run.stat()) and folder.is_dir()):
+            if not (live and scanner.watcher.changes(run, run.stat()) and folder.is_dir()):
                 scanner.damage([scanner.finding("missing_folder", folder)], MakeFolder(folder))
 
 

@@ -90,7 +90,7 @@ def copy_store(root: Path, path: Path, target: database.Database, progress: Prog
     scanner = Scanner(report, progress)
     copier = Copier(target, scanner)
     target.begin()
-    for record in walk(scanner, as_they_lie=True):
+    for record in walk(scanner, current_paths=True):
         copier.copy(record)
         target.take_turns()
     target.add_experiment("Default", root, number=0)

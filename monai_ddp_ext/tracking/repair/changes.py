@@ -12,10 +12,18 @@ from typing import Any, BinaryIO
 
 from monai_ddp_ext.atomic import sync_folder
 from monai_ddp_ext.compat.system import RENAMES_OPEN_FILES, replace_file
-from monai_ddp_ext.tracking.filestore.fixes import Fix, MakeFolder, MendMetric, Move, Remove, Write
+from monai_ddp_ext.tracking.filestore.fixes import Fix, MakeFolder, Move, Remove, RewriteMetric, Write
 from monai_ddp_ext.tracking.filestore.liveness import await_writers
 from monai_ddp_ext.tracking.filestore.points import MetricReader
-from monai_ddp_ext.tracking.repair.quarantine import JournalEntry, Session, adopt, delete, digest, give, make_folder
+from monai_ddp_ext.tracking.repair.quarantine import (
+    JournalEntry,
+    Session,
+    copy_owner,
+    delete,
+    digest,
+    inherit_permissions,
+    make_folder,
+)
 
 _RECENT_SECONDS = 60
 
@@ -46,8 +54,8 @@ class Changer:
             match fix:
                 case Write():
                     self._write(fix)
-                case MendMetric():
-                    self._mend(fix)
+                case RewriteMetric():
+                    self._rewrite_metric(fix)
                 case Remove():
                     self._remove(fix.path)
                 case MakeFolder():
@@ -55,7 +63,7 @@ class Changer:
                 case Move():
                     self._move(fix)
         except BaseException:
-            self.session.settle()
+            self.session.roll_back_unfinished()
             raise
 
     @contextmanager
@@ -76,11 +84,11 @@ class Changer:
             stream.writelines(blocks)
             stream.flush()
             if path.is_file():
-                give(staged, path.stat())
+                copy_owner(staged, path.stat())
                 shutil.copystat(path, staged)
                 os.utime(staged)
             else:
-                adopt(staged, path.parent)
+                inherit_permissions(staged, path.parent)
             os.fsync(stream.fileno())
         return staged
 
@@ -135,7 +143,7 @@ class Changer:
                 old.seek(0)
                 replace_file(self._stage(old, path), path)
 
-    def _mend(self, fix: MendMetric) -> None:
+    def _rewrite_metric(self, fix: RewriteMetric) -> None:
         path = fix.path
         if fix.busy:
             raise Declined("its last line is still being written; repair again when the writer has finished")

@@ -90,7 +90,7 @@ class Session:
         self.entries.append(entry)
         self._ends.append(self._ends[-1] + len(line))
 
-    def settle(self) -> None:
+    def roll_back_unfinished(self) -> None:
         """After a kill or an error: strike out the last change if it was not made. Needs no free space."""
         delete(self.staged)
         last, staged = self.entries[-1], self._staged(len(self.entries) - 1)
@@ -163,7 +163,7 @@ class Quarantine:
         except OSError:
             session.discard()
             raise
-        adopt(folder / JOURNAL, self.root)
+        inherit_permissions(folder / JOURNAL, self.root)
         sync_folder(folder)
         return session
 
@@ -172,7 +172,7 @@ class Quarantine:
         sessions = self.sessions()
         for session in sessions:
             if not session.finished:
-                session.settle()
+                session.roll_back_unfinished()
             if not session.changes:
                 session.discard()
         return [session for session in sessions if session.changes]
@@ -190,7 +190,7 @@ class Quarantine:
                     fcntl.flock(descriptor, fcntl.LOCK_EX)
             make_folder(self.folder, like=self.root)
             stack.enter_context(FileLock(self.folder / "lock", mode=self.root.stat().st_mode & 0o666 | 0o600))
-            adopt(self.folder / "lock", self.root)
+            inherit_permissions(self.folder / "lock", self.root)
             yield
 
 
@@ -199,19 +199,19 @@ def make_folder(folder: Path, like: Path) -> None:
     if not folder.is_dir():
         make_folder(folder.parent, like)
         folder.mkdir(exist_ok=True)
-        adopt(folder, like)
+        inherit_permissions(folder, like)
         sync_folder(folder.parent)
 
 
-def adopt(path: Path, folder: Path) -> None:
+def inherit_permissions(path: Path, folder: Path) -> None:
     """Give something new the owner and permissions that suit `folder`, as far as we may."""
     model = folder.stat()
-    give(path, model)
+    copy_owner(path, model)
     with suppress(OSError):
         path.chmod(model.st_mode & 0o7777 | 0o700 if path.is_dir() else model.st_mode & 0o666 | 0o600)
 
 
-def give(path: Path, model: os.stat_result) -> None:
+def copy_owner(path: Path, model: os.stat_result) -> None:
     if hasattr(os, "chown"):
         for owner in (-1, model.st_uid):  # anyone may be able to set the group; only root can set the owner
             with suppress(OSError):
@@ -231,7 +231,7 @@ def duplicate(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
         with target.open("rb+") as written:
             os.fsync(written.fileno())
-    give(target, source.lstat())
+    copy_owner(target, source.lstat())
     shutil.copystat(source, target, follow_symlinks=False)
 
 

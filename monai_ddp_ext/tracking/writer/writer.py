@@ -152,7 +152,7 @@ class Writer:
         """MLflow can take minutes to give up on a database."""
         since = self._earlier_since or self._delivery.busy_since
         if since and time.monotonic() - since > STALL:
-            self._note_failure(TimeoutError(f"no answer in {STALL:.0f} s"))
+            self._on_failure(TimeoutError(f"no answer in {STALL:.0f} s"))
 
     def _limit(self, batch: Batch) -> None:
         room = max(spools.MAX_POINTS - self._spool.points, 0)
@@ -196,7 +196,7 @@ class Writer:
                 self._deliver_earlier()
                 ended = self._delivery.deliver()
             except Exception as error:
-                self._note_failure(error)
+                self._on_failure(error)
                 if closed:
                     self._save()
                 if closed and self._handed_over:
@@ -222,13 +222,13 @@ class Writer:
         """What this run's earlier writers left goes first: our points are checked against theirs."""
         while self._earlier:
             self._earlier_since = time.monotonic()
-            earlier = deliver_leftover(self._earlier[0], None, patience=GRACE)
+            earlier = deliver_leftover(self._earlier[0], None, GRACE)
             if earlier and earlier.run_id:
                 self._spool.update(run_id=earlier.run_id)
             del self._earlier[0]
         self._earlier_since = None
 
-    def _note_failure(self, error: Exception) -> None:
+    def _on_failure(self, error: Exception) -> None:
         if not (self._store_fails or self._disk_fails):
             logger.warning(
                 "MLflow at %s takes no points (%s). Training goes on; they wait in %s and are delivered later.",

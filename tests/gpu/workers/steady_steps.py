@@ -1,4 +1,4 @@
-"""A settled training never waits for the GPU, overlaps its all-reduces with backward, and still notices mistakes."""
+"""A stable training never waits for the GPU, overlaps its all-reduces with backward, and still notices mistakes."""
 
 from unittest import mock
 

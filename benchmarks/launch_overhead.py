@@ -39,7 +39,7 @@ while (begun := time.perf_counter()) - start < 5:
     network(batch).sum().backward()
     dist.all_reduce(network.weight.grad)
     computed = time.perf_counter()
-    if sys.argv[1] == "beats":
+    if sys.argv[1] == "heartbeats":
         heartbeat("train")
     reporting += time.perf_counter() - computed
     steps.append(time.perf_counter() - begun)
@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=7)
     pairs = parser.parse_args().pairs
     starts = {launcher: [] for launcher in LAUNCHERS}
-    steps = {("torchrun", "silent"): [], ("monai-ddp run", "silent"): [], ("monai-ddp run", "beats"): []}
+    steps = {("torchrun", "silent"): [], ("monai-ddp run", "silent"): [], ("monai-ddp run", "heartbeats"): []}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TMPDIR"] = folder
         Path(folder, "start.py").write_text(START)
@@ -70,8 +70,8 @@ def main() -> None:
                 before = time.time()
                 seconds.append(float(launch(launcher, 2, Path(folder, "start.py"))) - before)
         for _ in range(max(1, pairs // 2)):
-            for (launcher, beats), results in steps.items():
-                results.append(json.loads(launch(launcher, 1, Path(folder, "steps.py"), beats, os.getpid())))
+            for (launcher, heartbeats), results in steps.items():
+                results.append(json.loads(launch(launcher, 1, Path(folder, "steps.py"), heartbeats, os.getpid())))
 
     theirs, ours = map(statistics.median, starts.values())
     print(f"Start: torchrun {theirs:.2f} s, monai-ddp run {ours:.2f} s: {ours - theirs:+.2f} s (goal: at most +1 s)")
@@ -79,9 +79,9 @@ def main() -> None:
         key: [statistics.median(each[name] for each in got) for name in ("step", "share")] for key, got in steps.items()
     }
     base_step, base_share = medians["torchrun", "silent"]
-    for (launcher, beats), (step, share) in medians.items():
+    for (launcher, heartbeats), (step, share) in medians.items():
         print(
-            f"Step under {launcher} ({beats}): {step * 1e3:.2f} ms, {step / base_step:.3f} of torchrun's; "
+            f"Step under {launcher} ({heartbeats}): {step * 1e3:.2f} ms, {step / base_step:.3f} of torchrun's; "
             f"the launcher's share {share:.2%} ({share - base_share:+.2%}; goal: at most +1%)"
         )
     print(f"Load average: {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")

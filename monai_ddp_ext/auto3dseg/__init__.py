@@ -1,4 +1,4 @@
-"""The Auto3DSeg door: `algos(templates_dir)`, and the targets `SegresnetAlgo`, `DintsAlgo` and so on."""
+"""The Auto3DSeg integration: `algos(templates_dir)`, and the targets `SegresnetAlgo`, `DintsAlgo` and so on."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,7 +37,7 @@ def algos(
 
 
 def __getattr__(name: str) -> type:
-    """A target for any template. Its stock class is not known until an instance is given its `template_path`."""
+    """Create `NameAlgo` on first use. The template's own class is added later, from an instance's `template_path`."""
     template = name.removesuffix("Algo")
     if template in ("", name):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -25,7 +25,7 @@ class Command:
 
     @classmethod
     def training(cls, algo_folder: Path, params: Mapping[str, Any]) -> "Command":
-        """MONAI's command, except that lists stay lists, where it turns them into text."""
+        """Build the command as MONAI does, but keep lists as lists: MONAI turns them into strings."""
         files = sorted(path for path in algo_folder.glob("configs/[!.]*") if path.name.endswith(("yaml", "json")))
         command = cls((str(algo_folder / "scripts" / "train.py"), "run"), {}).reading(files)
         return replace(command, flags={**command.flags, **{key: str(value) for key, value in params.items()}})
@@ -65,7 +65,7 @@ class Command:
         return self.setting({_CONFIG_FILE: names if any("," in name for name in names) else ",".join(names)})
 
     def setting(self, values: Mapping[str, Any]) -> "Command":
-        """With these values last, so that they win."""
+        """A copy with these values as its last flags, so that they override the others."""
         kept = self.without(list(values)).flags
         return replace(self, flags={**kept, **{key: repr(value) for key, value in values.items()}})
 
@@ -81,5 +81,5 @@ class Command:
             try:
                 parser[key] = DefaultParseValue(text)
             except (KeyError, IndexError, TypeError, ValueError):
-                continue  # what that means is for the template to say
+                continue  # the template reports a bad key itself
         return parser

@@ -1,4 +1,4 @@
-"""Make a template's own calls to torch.distributed into one training, on whatever devices the job has."""
+"""Patch the torch.distributed calls of a template, so that it uses the job's back end and AutoDDP."""
 
 import os
 import weakref
@@ -61,7 +61,7 @@ def _join_our_way() -> None:
 
 
 def _wrap_in_auto_ddp(mode: Mode) -> "weakref.WeakSet[AutoDDP]":
-    """Have torch's class make ours. Unlike a new name for it, this holds however the template imports or tests it."""
+    """Patch `DistributedDataParallel.__new__`. Rebinding the name would miss earlier imports and break `isinstance`."""
     networks: weakref.WeakSet[AutoDDP] = weakref.WeakSet()
 
     class TemplateDDP(AutoDDP):

@@ -11,7 +11,7 @@ from monai_ddp_ext.devices.gpus import MASK
 
 @cache
 def allow_cpu_workers() -> None:
-    """Without a GPU, ensemble in this process. MONAI would take the workers for GPUs, and fail on NCCL."""
+    """Without a GPU, ensemble in this process. MONAI would count CPU workers as GPUs, and fail on NCCL."""
     stock = EnsembleRunner.run
 
     @wraps(stock)

@@ -15,13 +15,13 @@ _in_template: ContextVar[bool] = ContextVar("monai_ddp_ext_in_template", default
 
 
 def invert_geometry_only() -> None:
-    """From now on, in this thread."""
+    """Make `NormalizeIntensity.inverse` leave values unchanged, from now on and in this thread only."""
     _adapt()
     _in_template.set(True)
 
 
 def inverting_geometry_only(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a process that is the user's: only while `function` runs."""
+    """Wrap `function` so that the same holds only while it runs. Use this in the user's own process."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         invert_geometry_only()

@@ -26,7 +26,7 @@ def merged(current: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
 def place(found: Inventory, setting: Mapping[str, Any], gpus: str | None, workers: int | str) -> Placement:
     _refuse_other_launchers(setting)
     count, entries = _number(setting, "n_devices"), _entries(setting)
-    # No list and no count is what an algo saves on a machine without GPUs.
+    # An algo that was generated on a machine without GPUs has an empty list and a count of 0.
     hidden = entries == ["-1"] or (not entries and count > 0)
     if not found.gpus or (hidden and gpus is None):
         request = gpus if not found.gpus else "cpu"
@@ -50,7 +50,7 @@ def place(found: Inventory, setting: Mapping[str, Any], gpus: str | None, worker
 
 
 def _allowed(found: Inventory, entries: list[str]) -> list[Gpu]:
-    """AutoRunner repeats the entries of the inherited mask, while an algo's default counts within that mask."""
+    """The GPUs named. AutoRunner copies the inherited mask's entries; an algo's default has indices into the mask."""
     by_entry = {gpu.entry: gpu for gpu in found.gpus}
     if found.mask is not None and entries == re.findall(r"[^\s,]+", found.mask):
         return list(found.gpus)

@@ -52,7 +52,7 @@ def stock_class(folder: Path) -> type:
     """The algo class of the template in `folder`."""
     from monai.apps.auto3dseg import BundleAlgo
 
-    # Under a name of its own: two folders may hold different templates called "segresnet".
+    # Import under a unique package name: two folders may hold different templates called "segresnet".
     package = ModuleType(f"auto3dseg_template_{zlib.crc32(os.fsencode(folder)):08x}")
     package.__path__ = [str(folder)]
     sys.modules[package.__name__] = package

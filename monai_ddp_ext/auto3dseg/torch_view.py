@@ -1,7 +1,7 @@
-"""torch as a template's own files see it. Libraries go on seeing the real one.
+"""Proxies of `torch` and `torch.cuda` that only a template's own files import. Libraries get the real modules.
 
 Templates take the number of GPUs for the number of workers, name their device by number, and ask every GPU for its
-free memory. Here the answers are the job's: the same on all workers, and found without touching another's GPU.
+free memory. The proxies return the job's values, which are equal on all workers and need no other worker's GPU.
 """
 
 import builtins

@@ -1,4 +1,4 @@
-"""Stand between a template and the MLflow functions that it calls.
+"""Intercept the MLflow functions that a template calls.
 
 Its run goes through our buffered writer, so a store in trouble does not stop the training, and only the supervisor
 ends that run: MLflow itself would call it FINISHED when a crashed worker exits.
@@ -28,7 +28,7 @@ BUFFERED = ("log_metric", "log_metrics", "log_param", "log_params", "set_tag", "
 
 
 class Tracker:
-    """Takes over the first run that the template starts. Any other is MLflow's own affair.
+    """Takes over the first run that the template starts. Calls for any other run go straight to MLflow.
 
     Args:
         policy: how stores are prepared.
@@ -49,10 +49,10 @@ class Tracker:
             setattr(mlflow, name, getattr(self, name))
         for name in BUFFERED:
             setattr(mlflow, name, self._buffering(name))
-        fluent.end_run = self.end_run  # as `with start_run()` and MLflow's exit handler know it
+        fluent.end_run = self.end_run  # `with start_run()` and MLflow's exit handler call it by this name
 
     def state(self) -> dict[str, Any] | None:
-        """Make all points so far safe from SIGKILL, and name the run."""
+        """Write all points so far to the spool, and return the state that identifies the run."""
         return self._run.state_dict() if self._run else None
 
     def tag(self, tags: Mapping[str, Any]) -> None:
@@ -73,11 +73,11 @@ class Tracker:
             return self._stock["start_run"](*args, **kwargs)
         name = (kwargs.get("run_name") or "train") + self._suffix
         self._run = shared_run(Destination(absolute(self._prepare(self._experiment)), self._experiment, name), None)
-        self._run.engines.append(self)  # as one training, in which a key has one value a step
+        self._run.engines.append(self)  # makes the run keep one value for each key and step
         if self._saved:
             self._run.load_state_dict(self._saved)
         self.tag(kwargs.get("tags") or {})
-        # Also MLflow's active run, for the functions that are not replaced.
+        # Make it MLflow's active run too, for the functions that are not replaced.
         stored = self._run.begin().run()
         active = stored and self._tolerantly("start_run", run_id=stored.info.run_id)
         self._run_id = stored.info.run_id if active else None

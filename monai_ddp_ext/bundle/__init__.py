@@ -1,4 +1,4 @@
-"""The door for MONAI bundles. What the supervising process needs of it imports neither torch nor MONAI."""
+"""The integration for MONAI bundles. The parts that the supervising process uses import neither torch nor MONAI."""
 
 from pathlib import Path
 

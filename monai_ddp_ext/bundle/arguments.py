@@ -55,7 +55,7 @@ class Arguments:
                 raise UsageError(f"'{values[len(free)]}' belongs to no option. Put a value with spaces in quotes.")
             found.update(zip(free, values, strict=False), **keywords)
 
-        # Fire shows its own help for these, and takes what follows them for its own.
+        # Fire treats these as separators, and would read what follows as its own flags.
         if stray := {"-", "--"}.intersection(words):
             raise UsageError(f"'{stray.pop()}' is not an argument of a bundle. Write an override as --key value.")
         fire.Fire(run, command=list(words))

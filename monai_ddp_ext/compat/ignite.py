@@ -12,5 +12,5 @@ METRIC = PrivateNames("pytorch-ignite", "Validating with fewer cases than worker
 
 
 def metric_totals(metric: Any) -> Iterable[str]:
-    """The attributes in which a metric adds up its cases. Up to 0.4.12 it does not say, so all of them count."""
+    """The attributes that hold a metric's running totals. Up to 0.4.12 Ignite does not list them, so take all."""
     return getattr(type(metric), "_state_dict_all_req_keys", list(vars(metric)))

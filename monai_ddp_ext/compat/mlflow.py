@@ -13,7 +13,7 @@ DATASET_LOG = PrivateNames("mlflow", "Logging datasets to MLflow", "mlflow.data.
 
 
 def refuses_file_stores() -> bool:
-    """MLflow can be told to allow them. MONAI's handler cannot."""
+    """MLFLOW_ALLOW_FILE_STORE overrides MLflow's refusal, but not that of MONAI's handler."""
     allowed = os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() in ("true", "1")
     return monai.refuses_file_stores() or (version("mlflow") >= (3, 13) and not allowed)
 

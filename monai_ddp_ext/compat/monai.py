@@ -47,10 +47,10 @@ def callable_mode() -> str:
 
 
 def refuses_file_stores() -> bool:
-    """Its MLflow handler does from 1.6.1. Stores are moved from 1.6 on, so that a patch release changes nothing."""
+    """MONAI's MLflow handler refuses them from 1.6.1. We migrate from 1.6.0, so that all of 1.6 behaves alike."""
     return version("monai") >= (1, 6)
 
 
 def prefers_sqlite(mlflow_handler: type) -> bool:
-    """From 1.6.1 the handler's default store is SQLite, and MLFLOW_TRACKING_URI beats its argument."""
+    """From 1.6.1 the handler's default store is SQLite, and MLFLOW_TRACKING_URI overrides its argument."""
     return "artifact_location" in inspect.signature(mlflow_handler).parameters

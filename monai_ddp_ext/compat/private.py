@@ -50,7 +50,7 @@ def version_remedy(library: str) -> str:
 
 
 def _holds(instance: object, name: str) -> bool:
-    """Not `hasattr`: Ignite's metrics make up any attribute that they are asked for."""
+    """Avoids `hasattr(instance)`, which is true for any name on Ignite's metrics."""
     return name in getattr(instance, "__dict__", ()) or hasattr(type(instance), name)
 
 

@@ -102,7 +102,7 @@ def collectives_launched(group: Any) -> int:
 def has_unfinished_collective() -> bool | None:
     """Whether NCCL has yet to complete a collective that this rank enqueued. None where torch does not say.
 
-    It says from 2.5, while its flight recorder is on. Nothing is imported: this runs beside the user's script.
+    torch reports this from 2.5, if its flight recorder is on. Imports nothing, as it runs in a background thread.
     """
     try:
         dump = sys.modules["torch"]._C._distributed_c10d._dump_nccl_trace_json

@@ -39,7 +39,7 @@ class Record:
 
 
 class Agreement(Observer):
-    """An observer that shares what it saw."""
+    """An observer that exchanges its usage flags with the other ranks after each synchronised pass."""
 
     def __init__(self, contents: Contents, record: Record, link: GroupLink) -> None:
         super().__init__(contents.parameters, record.trainable)
@@ -87,15 +87,15 @@ class Agreement(Observer):
             self.drift.step(suspect=bool(step.traits & (Trait.SUSPECT | Trait.LATE)) and step.any(Fact.FRESH))
 
     def flush(self) -> list[int]:
-        """Start what need not wait for the other ranks' flags. Return the parameters to mark as stale."""
+        """Start the reductions that do not depend on other ranks' flags. Return the parameters to mark as stale."""
         return []
 
     @abstractmethod
     def complete(self, step: Step) -> None:
-        """Act on what all ranks did."""
+        """Finish the pass, given the combined usage flags of all ranks."""
 
     def share_buffers(self) -> None:
-        """Take rank 0's buffers. Done here, not before a forward pass, ranks may run any number of those."""
+        """Broadcast rank 0's buffers. Doing so after backward lets ranks run unequal numbers of forward passes."""
         # Through .data, since a retained graph may have saved a buffer and would refuse a new version of it.
         if self.shares_buffers and (buffers := [buffer.data for buffer in self.contents.buffers()]):
             dist._broadcast_coalesced(self.link.group, buffers, _BROADCAST_BYTES, 0)

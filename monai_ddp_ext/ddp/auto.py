@@ -30,7 +30,7 @@ class Averager(Agreement):
 
     def __init__(self, contents: Contents, record: Record, link: GroupLink, cap: int) -> None:
         super().__init__(contents, record, link)
-        # Its collectives run in backward, so a plan would only be padded.
+        # SyncBatchNorm runs collectives inside backward, which rules out sending buckets early.
         may_overlap = not any(isinstance(layer, nn.SyncBatchNorm) for layer in contents.module.modules())
         self._reducer = Reducer(self.parameters, link, cap, may_overlap) if link.size > 1 else None
         self._never = [sys.maxsize] * len(self.names)
@@ -39,7 +39,7 @@ class Averager(Agreement):
         # Since the optimizer's last step:
         self._forwarded = False
         self._averaged = False
-        self._bypassed = False  # gradients came from a pass that never met the wrapper, and are still local
+        self._bypassed = False  # gradients came from a pass that bypassed the wrapper, and are still local
         if self._reducer:
             _watched().add(self)
 
@@ -61,7 +61,7 @@ class Averager(Agreement):
         self.thresholds = self._never
         if not (self._reducer and self.plan):
             return
-        # Another hook may yet edit the gradient through .data, which changes no version. By the next arrival it has.
+        # A later hook may edit the gradient through .data, which we cannot detect. So wait for the next gradient.
         unfinished = index if _has_other_hooks(self.parameters[index], self.accumulators[index]) else -1
         with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
             awaited = self._reducer.send_complete(self.counts, unfinished)
@@ -106,7 +106,7 @@ class Averager(Agreement):
         return any(id(parameter) in self._ids for group in optimizer.param_groups for parameter in group["params"])
 
     def catch_up(self) -> bool:
-        """Open a pass if other ranks may wait for one that never came here, as after a constant loss."""
+        """Start a late pass if backward never reached this rank's network (a constant loss): other ranks may wait."""
         if self._forwarded and (self._bypassed or not self._averaged):
             self.forget_failed_pass()
             self.started()
@@ -130,7 +130,7 @@ class Averager(Agreement):
 
 def _has_other_hooks(parameter: nn.Parameter, accumulator: Node) -> bool:
     """Whether anyone else's hook runs when this parameter has its gradient."""
-    # Only a hook's handle leads to a node's table of hooks.
+    # A node's hooks can be listed only through a handle, so register a temporary one.
     with accumulator.register_hook(lambda *_: None) as handle:
         return len(handle.hooks_dict_ref() or ()) > 1 or len(parameter._post_accumulate_grad_hooks) > 1
 

@@ -20,7 +20,7 @@ NO_TASK = -1
 
 
 class BackwardListener(ABC):
-    """Calls `enter` from autograd hooks, and is told once of the start and once of the end of the outermost pass."""
+    """A subclass calls `enter` from autograd hooks, and gets one `started` and one `ended` for the outermost pass."""
 
     _serials = itertools.count()
 
@@ -40,10 +40,10 @@ class BackwardListener(ABC):
 
     @abstractmethod
     def ended(self) -> "Coordinator | None":
-        """The pass is over. Wait for no other rank. Return the coordinator that is to finish it, unless it is local."""
+        """The pass is over. Must not block. Return the coordinator that finishes it, or None for a local pass."""
 
     def enter(self) -> None:
-        """Note the running autograd task. Hooks may skip the call while `current_task()` equals `task`."""
+        """Register the running autograd task. Hooks may skip the call while `current_task()` equals `task`."""
         self.task = current_task()
         if not self._open and not self._relays:
             self.started()
@@ -61,7 +61,7 @@ class BackwardListener(ABC):
         self._open.add(task.id)
 
     def forget_failed_pass(self) -> None:
-        """Outside backward no pass is open. One may seem so if it raised between two tasks."""
+        """Reset a pass that is still marked open because it raised between two autograd tasks."""
         if (self._open or self._relays) and current_task() == NO_TASK:
             self._open.clear()
             remove_hooks(self._relays)
@@ -77,7 +77,7 @@ class BackwardListener(ABC):
 
     def _relay(self) -> bool:
         """If the task that ends is nested, arrange to enter the enclosing one."""
-        # A node is running only if it started this task. Its successors then run in the enclosing one.
+        # A current node means that this task is nested in it. Its successors run in the enclosing task.
         node = torch._C._current_autograd_node()
         if node is not None:
             successors = [successor for successor, _ in node.next_functions if successor is not None]
@@ -86,7 +86,7 @@ class BackwardListener(ABC):
 
 
 class _Task:
-    """Only autograd holds one, as a callback. It is dropped uncalled when the pass raises."""
+    """One autograd task. Only its callback refers to it, so `__del__` without `end` means that the pass raised."""
 
     def __init__(self, number: int) -> None:
         self.id = number
@@ -105,7 +105,7 @@ _tasks: "weakref.WeakValueDictionary[int, _Task]" = weakref.WeakValueDictionary(
 
 
 def conclude(listeners: Iterable[BackwardListener]) -> None:
-    """End a pass for several networks. Ranks may have reached them in any order, so none waits until all have sent."""
+    """End a pass for several networks. All send before any waits, since ranks may reach them in different orders."""
     with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
         ordered = sorted(listeners, key=lambda listener: listener.serial)
         due = sorted(filter(None, {listener.ended() for listener in ordered}), key=lambda coordinator: coordinator.key)

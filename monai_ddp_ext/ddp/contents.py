@@ -1,4 +1,4 @@
-"""A network's parameters and buffers, kept at hand because walking its modules in every step is slow."""
+"""A network's parameters and buffers, cached because walking its modules in every step is slow."""
 
 from collections.abc import Collection
 
@@ -24,7 +24,7 @@ class Contents:
         entries = self._list_entries()
         if list(map(id, entries)) != list(map(id, self._entries)):
             if not all(isinstance(entry, nn.Parameter | nn.Module | None) for entry in entries):
-                return False  # torch.func.functional_call lends the network plain tensors for one call
+                return False  # torch.func.functional_call swaps in plain tensors for one call
             self._index_layers()
             now = trained_parameters(self.module, self._ignored)
             if set(map(id, now.values())) != set(map(id, self.parameters.values())):

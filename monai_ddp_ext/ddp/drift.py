@@ -11,7 +11,7 @@ from monai_ddp_ext.ddp.reducer.control import ControlGroup
 from monai_ddp_ext.errors import DDPExtError
 
 PERIOD = 50
-# Relative. Ranks normally agree exactly; unlike GPUs may round an optimizer's step differently.
+# Relative. Ranks normally agree exactly, but different GPU models may round an optimizer's step differently.
 _TOLERANCE = 1e-5
 
 
@@ -24,7 +24,7 @@ class WeightsDiverged(DDPExtError, RuntimeError):
 
 
 class DriftCheck:
-    """Sums up the weights in one step and compares the sums in the next, when a GPU has long finished them."""
+    """Computes checksums of the weights in one step and compares them in the next, to avoid waiting for the GPU."""
 
     def __init__(self, names: Sequence[str], parameters: Sequence[nn.Parameter], control: ControlGroup) -> None:
         self._names, self._parameters, self._control = names, parameters, control

@@ -183,7 +183,7 @@ class AutoDDP(DistributedDataParallel):
         super()._register_buffer_comm_hook(*args, **kwargs)
 
     def _set_static_graph(self) -> None:
-        """Older scripts' way to pass `static_graph`, and so only a hint."""
+        """Older scripts call this to set `static_graph`. Like that argument, it does not pin a mode."""
         if self._record.pinned == "static_graph" and not self.static_graph:
             super()._set_static_graph()
 

@@ -92,7 +92,7 @@ class Server:
     def workers(self) -> dict[int, psutil.Process]:
         """The workers that train now, by rank."""
         found: dict[int, psutil.Process] = {}
-        for process in self._process.children(recursive=True):  # Parents first, so no loader worker takes a place.
+        for process in self._process.children(recursive=True):  # Parents come first; loader workers inherit RANK.
             with suppress(psutil.Error, KeyError):
                 found.setdefault(int(process.environ()["RANK"]), process)
         return found

@@ -72,7 +72,7 @@ def run_demo(out: Path, studies: Path | None, say: Callable[[str], None]) -> Non
 
 
 class _Watcher:
-    """Passes on the log's news, and kills one worker once."""
+    """Shows the relevant new lines of the server's log, and kills one worker once."""
 
     def __init__(self, server: Server, say: Callable[[str], None]) -> None:
         self.server, self.say = server, say

@@ -74,7 +74,7 @@ class Inventory:
         return self.gpus[number]
 
     def drawback(self, gpu: Gpu) -> str | None:
-        """Why this GPU should not be chosen unasked."""
+        """Why this GPU should be used only if the user names it. None if it is fine."""
         if gpu.is_lost:
             return "the driver has lost it, or keeps it from us (see nvidia-smi)"
         if gpu.is_taken:

@@ -18,7 +18,7 @@ class Placement:
     named: bool = False  # the user chose the GPUs, so we never swap them
     by_slot: bool = False  # no mask was inherited, so the numbers are nvidia-smi's
     unchecked: bool = False  # NVML showed no GPU. If torch showed none either, none is hidden from the workers
-    unfit: tuple[Gpu, ...] = ()  # those that `Inventory.drawback` speaks against
+    unfit: tuple[Gpu, ...] = ()  # those that have an `Inventory.drawback`
     mask_variable: str = MASK
 
     @classmethod

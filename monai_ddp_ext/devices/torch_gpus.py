@@ -5,7 +5,7 @@ import sys
 
 from monai_ddp_ext.devices.gpus import MASK, Gpu, Inventory
 
-_ROCM_MASK = "HIP_VISIBLE_DEVICES"  # On ROCm it beats CUDA_VISIBLE_DEVICES.
+_ROCM_MASK = "HIP_VISIBLE_DEVICES"  # On ROCm it overrides CUDA_VISIBLE_DEVICES.
 _DEVICE_FILES = ("/dev/kfd", "/dev/dxg", "/dev/nvmap", "/dev/nvidiactl")  # ROCm, WSL, Jetson, NVIDIA
 
 

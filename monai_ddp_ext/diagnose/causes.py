@@ -178,7 +178,7 @@ def classify(text: str) -> Cause | None:
 
 
 def is_peer_error(text: str) -> bool:
-    """Whether the error is only the echo of another worker's death."""
+    """Whether the error is a secondary failure: it only shows that another worker died."""
     return any(pattern and pattern.cause == SECONDARY for pattern in _patterns(text)) and classify(text) is None
 
 
@@ -192,7 +192,7 @@ def cause_of(pattern: ErrorPattern | None) -> Cause | None:
 
 
 def _patterns(text: str) -> list[ErrorPattern | None]:
-    """The signs of the errors in `text`, those of a known cause first."""
+    """The pattern that each error in `text` matches, those of a known cause first."""
     reader, lines = ErrorReader(), list(lines_of(text))
     for line in lines:
         reader.read(line)

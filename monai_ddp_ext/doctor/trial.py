@@ -44,7 +44,7 @@ def check_all_reduce(placement: Placement, timeout: float, env: Mapping[str, str
 
 
 def _limit(stop: threading.Event, overran: threading.Event, result: Path, timeout: float) -> None:
-    """The probe makes its result file, empty, once it has imported torch."""
+    """Stop the trial `timeout` seconds after the worker has imported torch and created its result file."""
     deadline = time.monotonic() + _START_SECONDS
     while not (result.exists() or stop.wait(0.1)) and time.monotonic() < deadline:
         pass

@@ -1,4 +1,4 @@
-"""The MONAI Label door."""
+"""The MONAI Label integration."""
 
 from importlib import import_module
 from importlib.util import find_spec

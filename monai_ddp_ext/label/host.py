@@ -23,7 +23,7 @@ def _in_training_process() -> bool:
 
 
 def remember_gpu_mask() -> None:
-    """In the server, keep its GPU mask for its training processes, in which it writes `gpus` over that mask."""
+    """In the server, save CUDA_VISIBLE_DEVICES: MONAI Label overwrites it with `gpus` in each training process."""
     if not _in_training_process():
         os.environ[SERVER_MASK] = json.dumps(os.environ.get(_MASK))
 
@@ -41,7 +41,7 @@ def reclaim_gpu_mask() -> str | None:
 
 @contextmanager
 def refusing_at_start() -> Iterator[None]:
-    """Have a server that cannot start end with our message alone, not with its own frames above it."""
+    """If the server cannot start because of a `UsageError`, print only the message, without a traceback."""
     try:
         yield
     except UsageError:
@@ -52,7 +52,7 @@ def refusing_at_start() -> Iterator[None]:
 
 @contextmanager
 def reporting_failure() -> Iterator[None]:
-    """Bring our message to whoever asked for the training."""
+    """Pass our error's message to the client that asked for the training."""
     try:
         yield
     except DDPExtError as failure:

@@ -42,7 +42,7 @@ def place(request: Mapping[str, Any], options: Options) -> Placement:
     multi_gpu = parse_switch("The request's multi_gpu", request.get("multi_gpu", True))
     gpus = reclaim_gpu_mask() or request.get("gpus")
     device = request.get("device")
-    # A list is the menu that the app offers: nobody chose from it.
+    # A list is the app's default list of choices, so the user selected no device.
     device = device if isinstance(device, str) else ""
     machine = inventory()
     if machine.gpus and clean(device) == "cpu":

@@ -1,4 +1,4 @@
-"""The supervisor's hold on its agent process."""
+"""The supervisor's connection to its agent process."""
 
 import logging
 import os

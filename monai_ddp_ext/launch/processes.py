@@ -22,7 +22,7 @@ def adopt_orphans() -> None:
 
 
 def reopen_read_end(kill_pipe: int) -> int:
-    """Another reading end of the pipe `kill_pipe`, with settings of its own."""
+    """Open the pipe's reading end again. Unlike `dup`, this lets each worker's copy signal its own group."""
     return os.open(f"/proc/self/fd/{kill_pipe}", os.O_RDONLY) if sys.platform == "linux" else os.dup(kill_pipe)
 
 
@@ -44,7 +44,7 @@ def descendants() -> list[psutil.Process]:
 
 
 def of_job(job_id: str) -> list[psutil.Process]:
-    """The processes that inherited a job's mark, whoever their parent is now."""
+    """The processes that have this job's id in their environment, whoever their parent is now."""
     found = []
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):

@@ -4,7 +4,7 @@ from monai_ddp_ext.devices import Gpu, Inventory, Placement
 from monai_ddp_ext.diagnose.job.records import Outcome
 from monai_ddp_ext.diagnose.job.root_cause import Verdict
 
-# An attempt is still starting for so many beats or, if it sends none, seconds.
+# An attempt counts as starting for this many heartbeats or, if it sends none, seconds.
 _FIRST_HEARTBEATS, _FIRST_SECONDS = 10, 600
 _SLACK = 2**28  # bytes by which a desktop's use of a GPU varies
 

@@ -38,7 +38,7 @@ _FLAGS_FOR_ONE_NODE = ("--standalone", "--nnodes=1", "--nnodes=1:1")
 
 
 class Unsupervised:
-    """Stands in for `AgentLink`."""
+    """Has the interface of `AgentLink`."""
 
     is_usable = True
 
@@ -81,7 +81,7 @@ class Unsupervised:
         env = {**self._env, **job.placement.environment(0, job.show_spare_gpus)}
         env |= worker_variables(NodeRanks(), master, self._job_id, attempt=0, max_restarts=0)[0]
         if env.get(MASK) == "":
-            env[MASK] = "-1"  # Windows takes an empty variable for none.
+            env[MASK] = "-1"  # On Windows an empty variable counts as unset.
         return env | {
             JOB_MARK: f"{env.get(JOB_MARK, '')} {self._job_id}".strip(),
             MESSAGE_FILE: str(messages),
@@ -129,7 +129,7 @@ def _say_what_is_missing() -> None:
 
 
 def end_with_parent() -> None:
-    """In the worker. An orphan would go on writing to a folder whose lock has been freed."""
+    """Make this worker exit when its parent does. An orphan would keep writing to a folder that is no longer locked."""
     parent = psutil.Process(int(os.environ.pop(PARENT)))
 
     def watch() -> None:

@@ -14,10 +14,10 @@ _DEPTH = 8
 
 
 class Visibility(Enum):
-    """What torch's own DDP makes of a tensor in the output."""
+    """How torch's own DDP treats a tensor in the output."""
 
-    PLAIN = auto()  # in lists, tuples and dicts: it can put a node of its own behind it
-    SEARCHED = auto()  # in a dataclass, say: it only starts its search for used parameters there
+    PLAIN = auto()  # in lists, tuples and dicts: DDP can pass it through its own autograd node
+    SEARCHED = auto()  # in a dataclass, say: DDP only starts its search for used parameters there
     UNSEEN = auto()
 
 
@@ -30,7 +30,7 @@ def outputs_in(output: Any) -> list[tuple[torch.Tensor, Visibility]]:
 
 
 def tensors_in(output: Any) -> list[torch.Tensor]:
-    """The tensors that need a gradient in containers and objects' attributes. Missing one costs no gradient."""
+    """Find tensors that require grad in containers and attributes. Gradients stay right if one is missed."""
     found: list[torch.Tensor] = []
     seen: dict[int, Any] = {}
     level = [output]

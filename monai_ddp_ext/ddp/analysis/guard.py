@@ -1,4 +1,4 @@
-"""A pinned mode: torch's own reducer does the work, and this stops it, by name, where it would fail or be wrong."""
+"""A pinned mode: torch's reducer runs, and this guard raises `WrongMode` where it would fail or be wrong."""
 
 import weakref
 from functools import partial
@@ -50,7 +50,7 @@ class Guard(Agreement):
             self._refuse(History(traits=Trait.ACCUMULATES_FIRST), "find_unused")
 
     def pause_for(self, hook: JoinHook) -> JoinHook:
-        """Stand aside until the join that `hook` serves is over."""
+        """Pause the guard until the `join()` that `hook` belongs to has ended."""
         self.paused = True
         return _Resuming(hook, self)
 
@@ -63,7 +63,7 @@ class Guard(Agreement):
             super().opened()
 
     def arrived(self, index: int) -> None:
-        """Runs just before torch's own hook. Where that would raise, take it off: the pass then ends, on all ranks."""
+        """Runs just before torch's hook. If that would raise, remove it, so that the pass ends on all ranks."""
         self.opened()
         if self._reducer and not self.paused and self._trips_torch(index):
             self._reducer._remove_autograd_hooks()
@@ -87,7 +87,7 @@ class Guard(Agreement):
         return self.counts[index] > 1 or bool(self._hidden_now[index])
 
     def missed(self, used: np.ndarray) -> np.ndarray:
-        # torch is content with a parameter that autograd visits but gives no gradient.
+        # torch accepts a parameter that autograd visits but gives no gradient.
         return super().missed(used | self.visited)
 
     def hidden(self, used: np.ndarray) -> np.ndarray:
@@ -102,14 +102,14 @@ class Guard(Agreement):
 
     def complete(self, step: Step) -> None:
         history = self.record.history
-        if history is not self._accepted:  # Going through it takes longer than all else that a step does here.
+        if history is not self._accepted:  # Checking it is slow, so do that only when it has changed.
             if self.record.decision and objections(history, self._mode):
                 self._refuse(history, decide(history).mode)
             self._accepted = history
         if self.link.size > 1:
             self.share_buffers()
             if self._reducer:
-                # A collective that torch leaves to the next forward pass, which may be one rank's evaluation.
+                # torch would run this collective in the next forward pass, which only one rank may make.
                 after_backward(self._reducer._rebuild_buckets)
 
     def _refuse(self, history: History, needed: str | None) -> None:

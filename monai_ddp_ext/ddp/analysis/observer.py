@@ -16,7 +16,7 @@ from monai_ddp_ext.ddp.analysis.graph import Visibility, leaves_behind, outputs_
 from monai_ddp_ext.ddp.analysis.usage import Fact, Trait, pack_flags
 from monai_ddp_ext.ddp.backward import BackwardListener, current_task, remove_hooks
 
-# Walking the graph is slow, and only explains. A graph that never repeats itself is walked this many times.
+# A graph walk is slow and only improves the explanation, so limit it for graphs that never repeat.
 _MOST_WALKS = 32
 
 
@@ -42,7 +42,7 @@ class Observer(BackwardListener):
         self.first_counts: np.ndarray | None = None
         self.accumulating = False  # the last forward pass ran under no_sync
         self._awaiting = False  # a forward pass outside no_sync has had no synchronised backward pass yet
-        self.output_hidden = False  # no tensor was found in the last output, so any pass may have gone through it
+        self.output_hidden = False  # no tensor was found in the last output, so any pass may use it
         self.inputs: Any = None  # of the forward pass that is running
         self._forwards = 0
         self._unaveraged = np.zeros(len(self.names), bool)
@@ -62,7 +62,7 @@ class Observer(BackwardListener):
         return self.parameters[index].register_post_accumulate_grad_hook(hook)
 
     def forwarded(self, output: Any, synchronised: bool) -> None:
-        """Note a forward pass that recorded a graph."""
+        """Register a forward pass that recorded a graph."""
         self.forget_failed_pass()
         inputs, self.inputs = self.inputs, None
         self._forwards += 1
@@ -76,7 +76,7 @@ class Observer(BackwardListener):
             outputs = outputs_in(output)
             self.output_hidden = not outputs
             if self.output_hidden and not isinstance(output, torch.Tensor):
-                # A pass through a hidden output that meets no parameter still arrives at an input.
+                # Hook the inputs instead, to notice a backward pass that reaches no parameter.
                 outputs = [(tensor, Visibility.UNSEEN) for tensor in tensors_in(inputs)]
             for tensor, visibility in outputs:
                 hook = tensor.register_hook(weakly(self._on_output, self._forwards, visibility, synchronised))

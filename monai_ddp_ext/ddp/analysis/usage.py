@@ -12,7 +12,7 @@ class Fact(IntEnum):
 
     FRESH = 1 << 0  # holds a gradient that is not averaged yet, from this pass or an unsynchronised one
     DENSE = 1 << 1  # holds a dense gradient, of any age
-    STALE = 1 << 2  # its gradient changed after its bucket had left
+    STALE = 1 << 2  # its gradient changed after its bucket was sent
     USED = 1 << 3  # got a gradient in this pass
     MISSED = 1 << 4  # was trainable when wrapped, and got none
     UNFROZEN = 1 << 5  # was frozen or absent when wrapped, and got one

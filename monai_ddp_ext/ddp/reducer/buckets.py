@@ -25,8 +25,8 @@ def gradient_dtype(parameter: nn.Parameter) -> torch.dtype:
 def partition(parameters: Sequence[nn.Parameter], cap: int) -> list[list[int]]:
     """Split parameters into runs of one dtype and about `cap` bytes, from their order and size alone.
 
-    Each run costs a collective, so there are few. Those at the ends are shorter. The last layers' gradients come first,
-    and should not wait with the link idle. The first layers' come last, when no work is left to hide their transfer.
+    Each run costs a collective, so there are few. The two at the ends are smaller: the last layers' gradients come
+    first and can be sent early, and the first layers' come last, when no computation overlaps their transfer.
     """
     sizes = [parameter.numel() * parameter.element_size() for parameter in parameters]
     last_layers = len(sizes) - 1 - bisect_left(list(accumulate(reversed(sizes))), min(cap, MIB))

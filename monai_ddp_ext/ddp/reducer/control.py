@@ -22,7 +22,7 @@ class ControlGroup:
         self._store, self._timeout = _get_process_group_store(group), timeout
 
     def connect(self) -> None:
-        """Connect now, not at the first exchange, and wait until all have: rank 0 may host the store, and exit."""
+        """Connect all ranks now. At the first exchange it could be too late: rank 0 may host the store, and exit."""
         self.all_gather(np.zeros(1))
 
     def start_all_gather(self, array: np.ndarray) -> Callable[[], np.ndarray]:

@@ -95,7 +95,7 @@ class Coordinator:
         self._padded |= gradients is None
 
     def interrupt(self) -> None:
-        """Someone is about to launch a collective."""
+        """Called before any collective. If it is not ours, first send the rest of the plan as padding."""
         if self.is_open and not self._sending:
             self._interrupted = True
             self._pad()
@@ -109,7 +109,7 @@ class Coordinator:
         self.is_open = False
         self.reached.sort()
         changed = any(self.networks[each].flags_changed for each in self.reached)
-        # Another coordinator's plan could change places with ours.
+        # Another coordinator's buckets could interleave with ours in a different order on each rank.
         shares_ranks = any(other is not self and other.networks for other in _coordinators().values())
         summary = hash(tuple(self.reached)), changed, self._padded, self._interrupted or shares_ranks
         self._exchange = self.control.start_all_gather(np.array(summary, np.int64))
@@ -145,7 +145,7 @@ class Coordinator:
         return everywhere
 
     def _choose_plan(self) -> None:
-        """The largest network that has always come after a pass like the last. A GAN's two thus take turns."""
+        """Plan for the largest network that has always followed a pass like the last. So a GAN's two alternate."""
         last = self._history[-1]
         after = {later for earlier, later in itertools.pairwise(self._history) if earlier == last}
         sizes = {
@@ -159,7 +159,7 @@ class Coordinator:
 
 
 _Key = tuple[tuple[int, ...], timedelta]
-# By default group, so that they end with it.
+# Keyed by the default process group, so that coordinators are freed with it.
 _by_job: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[_Key, Coordinator]]" = weakref.WeakKeyDictionary()
 
 
@@ -173,19 +173,19 @@ def _coordinators() -> dict[_Key, Coordinator]:
 
 
 def _interrupt() -> None:
-    # Another thread's collectives have no order among ours, and it must not send buckets while backward does.
+    # Ignore background threads: their collectives are unordered anyway, and they must not send our buckets.
     if current_task() != NO_TASK or threading.current_thread() is threading.main_thread():
         for coordinator in _coordinators().values():
             coordinator.interrupt()
 
 
 def watch_other_collectives() -> bool:
-    """Return whether that is possible. No network may make a plan without it."""
+    """Hook all collectives of this process. Return False if torch does not allow it; no plan may be made then."""
     return before_every_collective(_interrupt) is not None
 
 
 class GroupLink:
-    """A wrapped network's process group, and its place with the coordinator of those ranks. Making one is local."""
+    """A wrapped network's process group and its id in the coordinator. Creating one runs no collective."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         timeout, known = torch_compat.group_timeout(group, device), _coordinators()
@@ -196,7 +196,7 @@ class GroupLink:
         self.id: int | None = None
 
     def connect(self, network: Network) -> int:
-        """Make `network` the one behind this link. The first time, every rank must take part."""
+        """Register `network` under this link's id. The first time, every rank must call this."""
         if self.id is None:
             self.id = self.coordinator.register(network)
         self.coordinator.networks[self.id] = network

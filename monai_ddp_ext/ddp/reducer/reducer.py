@@ -3,9 +3,9 @@
 Its plan, and what it reduces again, follow only from usage flags that all ranks have exchanged, so their collectives
 always pair up.
 
-A sum's rounding depends on where a number lies in its bucket. So the bucket that counts is always a fixed group's
-parameters that are used in this very step, and one sent on a wrong guess is thrown away. What has been learned then
-decides when a bucket leaves, never a bit of the result, and a resumed training repeats an unbroken one.
+A sum's rounding depends on a value's position in its bucket. So a result always comes from a bucket that holds
+exactly the parameters of a fixed group that this step used, and a mispredicted bucket is discarded. Earlier steps thus
+affect only when a bucket is sent, never the result, and a resumed training matches an uninterrupted one bit for bit.
 """
 
 import weakref
@@ -57,7 +57,7 @@ class Reducer:
         return None
 
     def flush(self, counts: list[int]) -> list[int]:
-        """Send the rest of the plan. Return the parameters whose bucket left too early."""
+        """Send the rest of the plan. Return the parameters whose gradients changed after their bucket was sent."""
         stale = [
             index
             for bucket in (self.plan.buckets if self.plan else ())

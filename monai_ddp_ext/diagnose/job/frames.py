@@ -1,4 +1,4 @@
-"""Where in the code a worker stands."""
+"""Reading a worker's stack frames."""
 
 import linecache
 import re
@@ -10,7 +10,7 @@ _ENTRY = re.compile(r"^<|/monai_ddp_ext/launch/worker(/main)?\.py$|/runpy\.py$")
 _COLLECTIVE = re.compile(
     r"/torch/(distributed/(distributed_c10d|c10d_logger|rendezvous|utils)|nn/parallel/distributed)\.py$"
 )
-# In those files too, but computing: pickling objects, or calling the wrapped network.
+# Functions in those files that compute rather than wait: pickling objects, or calling the wrapped network.
 _NOT_WAITING = re.compile(r"<module>|_object_to_tensor|_tensor_to_object|_run_ddp_forward")
 _PRINTED_FRAME = re.compile(r'^  File "(.*)", line (\d+),? in (.*?)\r?$', re.MULTILINE)
 _AWAITING = re.compile(r"/(threading|queue|selectors|subprocess|multiprocessing/\w+|concurrent/futures/\w+)\.py$")
@@ -53,10 +53,10 @@ def is_in_collective(frames: Sequence[Frame]) -> bool:
 
 
 def is_awaiting_helper(frames: Sequence[Frame]) -> bool:
-    """There it stands still while a thread or a process of its own does the work, as in caching."""
+    """Whether it waits for one of its own threads or processes, as while a dataset is cached."""
     return bool(frames and _AWAITING.search(frames[-1].file))
 
 
 def is_in_backward(frames: Sequence[Frame]) -> bool:
-    """There a rank either computes, or waits for the others' gradients."""
+    """Whether it is in backward, where a rank may be computing or waiting for the others' gradients."""
     return bool(frames and _BACKWARD.search(frames[-1].file))

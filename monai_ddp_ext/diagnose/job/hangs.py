@@ -23,15 +23,15 @@ class Sighting:
 
     rank: int
     without_progress: float = 0.0
-    """Since its last beat or collective call."""
+    """Since its last heartbeat or collective call."""
     without_work: float = 0.0
     """Since it, or a process under it, last computed or did I/O."""
     without_moving: float = 0.0
-    """Since it came to the line where it stands."""
+    """Since its stack last changed."""
     stopped: float | None = None
     stopped_child: int | None = None
     step: float | None = None
-    """The usual time between its beats. None while no beats are expected."""
+    """The median time between its heartbeats. None while none is expected."""
     collectives: dict[str, int] = field(default_factory=dict)
     """How many collective calls it has started, by process group."""
     in_collective: bool = False
@@ -102,7 +102,7 @@ def judge(sightings: Sequence[Sighting], timeout: float | str) -> Stall | None:
 
 
 def _on_the_gpus(sightings: Sequence[Sighting], quiet: float, limit: float | None) -> Stall | None:
-    """Every rank stands at one line, however busy, and none of them is doing what the others wait for."""
+    """Detect a hung GPU or link: no rank's stack changes, though all look busy, and no rank is behind the others."""
     still = min(quiet, *(each.without_moving for each in sightings))
     if any(each.awaits_helper or each.is_unresponsive for each in sightings):
         return None
@@ -120,7 +120,7 @@ def _on_the_gpus(sightings: Sequence[Sighting], quiet: float, limit: float | Non
 
 
 def awaited(sightings: Sequence[Sighting]) -> Stall:
-    """Who holds up workers that are known not to be getting anywhere."""
+    """Given that the job has stalled, find the rank that the others wait for."""
     candidates = list(sightings)
     clues: list[Callable[[Sighting], object]] = [
         lambda each: each.stopped is not None or each.stopped_child,
@@ -152,7 +152,7 @@ def _limit(sightings: Sequence[Sighting], timeout: float | str) -> float | None:
 
 
 def _not_waiting(sightings: Sequence[Sighting]) -> list[Sighting]:
-    """A rank waits inside a collective call, or after one that another has not reached: on a GPU the call returns."""
+    """The ranks that are neither inside a collective nor ahead of another: on a GPU the call returns at once."""
     outside = [sighting for sighting in sightings if not sighting.in_collective]
     return [sighting for sighting in outside if not any(map(sighting.is_ahead_of, outside))]
 

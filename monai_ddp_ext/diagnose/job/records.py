@@ -17,7 +17,7 @@ _FROM_GROUP = re.compile(r"(RuntimeError|torch\.distributed\.\w+): (?!DataLoader
 
 @dataclass(frozen=True)
 class ChainedError:
-    """One exception in a chain. `link` says how the one before leads to it."""
+    """One exception in a chain. `link` says how it is attached to the previous one: as `__cause__` or `__context__`."""
 
     link: Literal["raised", "cause", "context"]
     text: str
@@ -73,7 +73,7 @@ class Raised:
 
     @property
     def handled(self) -> "Raised | None":
-        """The error that was being handled when this one was raised, unless that is an echo too."""
+        """The error that was being handled when this one was raised, skipping secondary failures."""
         rest = self.chain[len(self.own) :]
         earlier = Raised(self.time, rest, self.traceback) if rest else None
         return earlier.handled if earlier and is_peer_error(earlier.own[-1].traceback) else earlier
@@ -85,7 +85,7 @@ class Raised:
 
     @property
     def is_from_group(self) -> bool:
-        """A connection to a data loader or a server can break in the same words as one to another rank."""
+        """Whether the process group raised it. A broken connection to a loader or a server has the same message."""
         return any(_FROM_GROUP.match(link.text) for link in self.chain)
 
 
@@ -99,6 +99,7 @@ class WorkerRecord:
     pid: int | None = None
     phase: str | None = None
     beats: int = 0
+    """How many heartbeats it sent. `report.json` has this name."""
     seconds: float | None = None
     returned: float | None = None
     """When its script returned or raised. Like `ended`, in seconds since 1970."""

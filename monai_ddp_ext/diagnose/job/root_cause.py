@@ -24,7 +24,7 @@ _TRANSIENT = re.compile(
 _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 _FAULT_HANDLER = re.compile(r"(Fatal Python error|Windows fatal exception): .*", re.DOTALL)
 _NATIVE_FRAME = re.compile(r"(\[rank\d+\]:)?\s*(frame #\d+|Exception raised from|$)")
-# A process is seen to be dead only after its connections have closed, and its peers may be quicker to complain.
+# Seconds to backdate these deaths: an exit is seen only after its connections close, so peers may report first.
 _HEAD_START = {-signal.SIGKILL: 0.5, -signal.SIGBUS: 0.5} if hasattr(signal, "SIGKILL") else {}
 _WINDOWS_EXCEPTIONS = 0xC0000000  # Exit codes from here on, such as 0xC0000005 for an access violation.
 _ENDED_ON_WINDOWS = (1, 15)  # The exit codes that Task Manager and psutil give their victim.
@@ -49,12 +49,12 @@ class Verdict:
 
 
 class _Weight(IntEnum):
-    """The lowest counts, and among equals the earliest."""
+    """A candidate's priority. The lowest is the root cause, and among equals the earliest."""
 
     REAL = 0
     NODE_GONE = 1
-    HELD_BACK = 2  # an error that was on its way out through a `finally` block
-    OWN_CONNECTION = 3  # worded like an echo, but the connection was to a loader or a server
+    HELD_BACK = 2  # an error that is stuck in a `finally` or `except` block
+    OWN_CONNECTION = 3  # looks secondary, but the connection was to a loader or a server
     LEFT_EARLY = 4
     STALL = 5
     TIMEOUT = 6
@@ -124,7 +124,7 @@ def _candidates(record: WorkerRecord, outcome: Outcome) -> Iterator[_Candidate]:
 
 
 def _all_wait(outcome: Outcome) -> bool:
-    """Every rank that was still in its script stood in a collective call."""
+    """Whether every rank that was still running its script was waiting in a collective call."""
     running = [record.sighting for record in outcome.records if record.sighting and not record.returned]
     return bool(running) and all(each.may_be_waiting and each.stopped is None for each in running)
 

@@ -55,7 +55,7 @@ class Error:
 
 @dataclass
 class _Stream:
-    """Where one worker's output stands."""
+    """The parser's state for one worker's output."""
 
     traceback: Weight | None = None  # set while inside one
     frames: deque[str] = field(default_factory=lambda: deque(maxlen=60))
@@ -95,7 +95,7 @@ RECOVERY = re.compile(
     r"\b(retry(ing)?|trying again|skipping|skipped|falling back|fall(s)? back|ignoring|continuing|recovered)\b",
     re.IGNORECASE,
 )
-# Matching every sign against a line is slow, so a line without a type must first have one of these.
+# Matching every pattern against a line is slow, so a line without a type must first have one of these.
 _SUSPECT = re.compile(
     r"error|memory|oom|expected|tensors|twice|graph|nccl|cuda|time|space|quota|lock|malformed|in use|peer|bootstrapping"
     r"|receive grad|assertion|xid|bus|is nan|filesystem|gpu|terminate|not used|batch data|start a new"
@@ -118,7 +118,7 @@ class ErrorReader:
         return next((stream.frames[-1] for stream in unfinished), None)
 
     def read(self, line: Line) -> bool:
-        """Whether the line is part of an error, and so says nothing else."""
+        """Parse a line. Return whether it is part of an error, in which case no other reader needs it."""
         if line.rank not in self._streams:
             if len(self._streams) > 10_000:
                 self._streams.clear()
@@ -273,7 +273,7 @@ class ErrorReader:
             self.errors.append(error)
         if len(self.errors) > MAX_ERRORS:
             del self.errors[MAX_ERRORS // 4]
-        # The traceback that a wrapper quotes is as deadly as the wrapper.
+        # A traceback that this error quotes next gets the same weight.
         quotes = re.search(r"Caught \w+ in |ProcessRaised", message)
         stream.last, stream.more, stream.announced = error, 8, error.weight if quotes else None
 

@@ -36,7 +36,7 @@ class Explanation:
     evidence: str = ""
     remedy: str = ""
     line: int | None = None
-    """Where the evidence stands in the log."""
+    """The number of the log's line that holds the evidence."""
     notes: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
@@ -125,7 +125,7 @@ def _judge(job: JobLog) -> Explanation:
 
 
 def _candidates(job: JobLog) -> list[tuple[float, Explanation]]:
-    """Every possible cause, with its standing: the lowest is the root, and among equals the first."""
+    """Every possible cause, with its priority: the lowest is the root cause, and among equals the first."""
     exits = job.endings.exits
     signalled = [ended for ended in (*exits, job.endings.stopped) if ended and ended.signal]
     crashed = any(_priority_of_signal(ended) == 2 for ended in signalled)

@@ -40,7 +40,7 @@ class JobLog:
         self.endings = ExitReader()
         self.finish: Occurrence | None = None
         self.done = False
-        """MONAI Label's status of the task, which stands before its log."""
+        """MONAI Label reported the task as DONE. That status comes before the task's log."""
         self.nan: Occurrence | None = None
         """The first of the NaN losses with which the log ends."""
         self.skipped_run: Occurrence | None = None

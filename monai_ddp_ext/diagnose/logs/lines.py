@@ -57,7 +57,7 @@ _LEVEL = re.compile(
 
 
 class Position(NamedTuple):
-    """Where a printed line stands. Many share a line of the file if they were saved escaped, or end in CR."""
+    """A printed line's position. Several share one line of the file if they were saved escaped, or end in CR."""
 
     order: int
     number: int

@@ -1,4 +1,4 @@
-"""Reads our closing message or `report.json` back. The supervisor saw every worker, so its verdict beats the log's."""
+"""Reads our closing message or `report.json` back. The supervisor saw every worker, so this overrides the log."""
 
 import re
 from dataclasses import dataclass
@@ -56,7 +56,7 @@ class ClosingReader:
                 self._following = None
 
     def _read_report(self, line: Line) -> None:
-        """The fields that stand before `attempts`."""
+        """Read the top-level fields, which come before `attempts`."""
         report = self._report = self._report or Closing(line.position)
         for name, value in _FIELD.findall(line.body[:20_000]):
             if name == "attempts":

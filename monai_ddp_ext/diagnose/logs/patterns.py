@@ -1,10 +1,10 @@
-"""The words by which an error shows its cause, in old and new torch, NCCL, Ignite, MONAI and MLflow."""
+"""The patterns that identify an error's cause, in old and new torch, NCCL, Ignite, MONAI and MLflow."""
 
 import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-# Not causes, but what else an error can be.
+# Kinds of error that are never a root cause.
 SECONDARY = "secondary"  # follows from the death of another process
 WRAPPER = "wrapper"  # raised around an error that says more
 LAUNCHER = "launcher"  # a parent says that its child failed
@@ -255,7 +255,7 @@ _COMPILED = [(pattern, re.compile(pattern.regex, re.IGNORECASE)) for pattern in 
 
 @lru_cache(maxsize=256)
 def match_pattern(message: str, frames: str = "") -> ErrorPattern | None:
-    """The sign in an error. `frames` is the end of its traceback."""
+    """The first pattern that an error matches. `frames` is the end of its traceback."""
     for pattern, regex in _COMPILED:
         if regex.search(message) and (pattern.where is None or re.search(pattern.where, frames)):
             return pattern

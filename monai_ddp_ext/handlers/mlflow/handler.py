@@ -101,7 +101,7 @@ class MLFlowHandler(StockHandler):
         self._decision: object = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, such as a spawned loader worker gets, leaves the threads and the connection behind."""
+        """Leave out the threads and the connection, so that a spawned loader worker can get a copy."""
         return {key: value for key, value in vars(self).items() if key != "client"} | {"_shared": None}
 
     @cached_property
@@ -125,7 +125,7 @@ class MLFlowHandler(StockHandler):
         super().attach(engine)
         engine.add_event_handler(Events.EPOCH_STARTED, self._begin)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._log_decision)
-        # Not EXCEPTION_RAISED: a handler there swallows the error or robs later ones of it, and may never be reached.
+        # Wrap `run`: a handler on EXCEPTION_RAISED would swallow the error or hide it from others, or never be called.
         engine.run = partial(self._watch, engine, engine.run)
 
     def start(self, engine: Engine) -> None:
@@ -155,7 +155,7 @@ class MLFlowHandler(StockHandler):
             run.close()
 
     def state_dict(self) -> dict[str, Any]:
-        """Make all points so far safe from SIGKILL, and return the plain values that name the run."""
+        """Write all points so far to the spool, and return the plain values that identify the run."""
         run = self._open_run() or (self._shared if self._shared and self._shared.has_begun else None)
         return run.state_dict() if run else {}
 
@@ -174,7 +174,7 @@ class MLFlowHandler(StockHandler):
         return self._open_run()
 
     def _watch(self, engine: Engine, stock_run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Stand in for `engine.run`, to see which engine is outermost and how it ends."""
+        """Wraps `engine.run`, to see which engine is outermost and how it ends."""
         run = self._join()
         if run is None:
             return stock_run(*args, **kwargs)
@@ -209,7 +209,7 @@ class MLFlowHandler(StockHandler):
                     self._guarded(self._default_dataset_log, self.dataset_dict)
 
     def _guarded(self, log: Callable[[Any], Any], argument: Any) -> None:
-        """Call a logger on rank 0. A user's own may call MLflow directly, and meet a store that is down."""
+        """Call a logger on rank 0. A custom one may call MLflow directly, and raise if the store is down."""
         if run := self._open_run():
             try:
                 log(argument)

@@ -48,6 +48,6 @@ def _monitors() -> list[Any]:
 
     monitors = []
     for kind in (CPUMonitor, DiskMonitor, NetworkMonitor, GPUMonitor):
-        with suppress(Exception):  # this machine has no such thing
+        with suppress(Exception):  # this machine lacks the hardware
             monitors.append(kind())
     return monitors

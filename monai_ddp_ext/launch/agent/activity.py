@@ -25,7 +25,7 @@ class Activity:
         return False
 
     def has_worked(self) -> bool:
-        """Whether it did, since the last call."""
+        """Whether it has computed or done I/O since the last call."""
         now, cpu, io, states = time.monotonic(), 0.0, 0, {}
         for process in self._family():
             with suppress(psutil.Error, OSError), process.oneshot():

@@ -71,7 +71,7 @@ class Child:
         threading.Thread(target=self._await_exit, daemon=True).start()
 
     def _await_exit(self) -> None:
-        """Polling would blur the order of deaths."""
+        """Wait in a thread to get an exact exit time, which tells which worker died first."""
         self.process.wait()
         self._exit_time = time.time()
 
@@ -84,7 +84,7 @@ class Child:
         return self.record.error is not None or bool(self.record.exit_code)
 
     def update(self) -> None:
-        exit_time = self._exit_time  # read first: what a worker said before it ended is in the socket by then
+        exit_time = self._exit_time  # read first: once it is set, all the worker's messages are in the socket
         with suppress(OSError, json.JSONDecodeError):
             while data := self._end.recv(2 * protocol.LARGEST_MESSAGE, socket.MSG_DONTWAIT):
                 self._take(json.loads(data))
@@ -129,7 +129,7 @@ class Child:
         return time.monotonic() - self._progressed < seconds
 
     def ask(self) -> None:
-        """Have the worker say where it stands. The answer comes with a later `update`."""
+        """Ask the worker's stack reporter for its stack. The answer comes with a later `update`."""
         if self._ready and self.is_running and self.has_answered:
             self.has_answered, self._answered = False, time.monotonic()
             protocol.post(self._end)
@@ -145,7 +145,7 @@ class Child:
             self._progressed = now  # one long transfer
 
     def dump_stack(self) -> None:
-        """For a worker that cannot answer. It prints, so this is done only once it is taken for stuck."""
+        """Get an unresponsive worker's stack from faulthandler. That prints to stderr, so use it only for a hang."""
         if not (self.has_answered or self._dumped) and self.is_running and not self._activity.is_stopped():
             self._dumped = True
             self.process.send_signal(stack_reporter.stack_signal())
@@ -154,7 +154,7 @@ class Child:
             self._frames = frames_in(dump)[::-1] if found else []
 
     def reset_timers(self) -> None:
-        """Start the clocks again, after a time in which the agent itself did not run."""
+        """Restart the hang timers, after the agent itself was suspended."""
         self._progressed = self._worked = self._ran = time.monotonic()
 
     def sighting(self, left: Sequence[dict[str, int]] = ()) -> Sighting:
@@ -178,7 +178,7 @@ class Child:
         )
 
     def send_signal(self, number: int) -> None:
-        """Signal the worker's whole process group. What happens to it from here on is our doing."""
+        """Signal the worker's whole process group. Its exit then no longer counts as a failure of its own."""
         self.update()
         if self.is_running:
             self.record.ended_by_us = True

@@ -88,7 +88,7 @@ class Elastic:
                 self._handler = registry.get_rendezvous_handler(parameters)
             except ValueError as failure:
                 raise UsageError(f"The rendezvous cannot be set up: {failure}") from None
-        # With a shared store, nodes skip an exchange after their first round, and a newcomer waits for it in vain.
+        # With a shared store, nodes skip an exchange after their first round, and a new node would wait for it forever.
         os.environ[_OWN_STORE] = "1"
         try:
             return self._handler.next_rendezvous()
@@ -96,7 +96,7 @@ class Elastic:
             del os.environ[_OWN_STORE]
 
     def _new_workers_store(self, static_host: str) -> tuple[str, int]:
-        """Workers that found their predecessors' addresses in the store would try to connect to the dead."""
+        """Give the workers a new store. The old one holds the addresses of the previous attempt's dead workers."""
         if self.node == 0:
             host = static_host if self.is_static else self._config.local_addr or socket.getfqdn()
             self._own_store, port = _serve_store("")
@@ -118,7 +118,7 @@ class Elastic:
 
 
 def _serve_store(interface: str) -> tuple[Store, int]:
-    """A store on a free port, which is never let go between choosing and using it."""
+    """Start a store on a free port. The socket stays bound throughout, so no other process can take the port."""
     everywhere = not interface and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if everywhere else socket.AF_INET
     listener = socket.create_server((interface, 0), family=family, dualstack_ipv6=everywhere)

@@ -33,7 +33,7 @@ class Nodes:
         self._wake.set()
 
     def silent(self, seconds: float) -> list[int]:
-        """The nodes that have not given their last word, nor any other for so long."""
+        """The nodes that have not published their final records, and have left or been silent for `seconds`."""
         now = time.monotonic()
         return [
             node
@@ -49,12 +49,12 @@ class Nodes:
         self._heard = dict.fromkeys(self.others, time.monotonic())
 
     def leave(self) -> None:
-        """Say that this node is about to vanish, and then nothing more."""
+        """Publish that this node is leaving, and stop publishing."""
         self.publish(has_left=True)
         self._thread.join(timeout=0.5)
 
     def close(self, lost: list[int]) -> None:
-        """Stay until the others have read our last word: the store may live in this process."""
+        """Wait until the other nodes have read our final state, since this process may host the store."""
         self.publish(has_read_all=True)
         deadline = time.monotonic() + 2
         while self.others and not self.store_is_gone and time.monotonic() < deadline:

@@ -27,7 +27,7 @@ class ErrorStream:
         return self.tail()
 
     def _copy(self) -> None:
-        with suppress(OSError):  # how a terminal says that its last writer has gone
+        with suppress(OSError):  # a pseudo-terminal raises EIO when its last writer has closed
             while data := os.read(self._read_end, 2**16):
                 self._kept = (self._kept + data)[-_KEPT_BYTES:]
                 with suppress(OSError):  # a full disk or a closed pipe on our side must not block the worker

@@ -32,7 +32,7 @@ _SILENCE_AFTER_FAILURE = 6.0  # after which a node is lost
 _SILENCE_WHILE_HEALTHY = 30.0
 _WAIT_FOR_READER = 30.0  # of our error stream, if it is slow
 _MEMORY_KILL_TAKES = 20.0  # from the kernel's decision to the end of a large process
-_WAIT_FOR_SIMULTANEOUS = 0.2  # for what happened at the same moment to reach us
+_WAIT_FOR_SIMULTANEOUS = 0.2  # for other failures of the same moment to arrive
 
 
 @dataclass
@@ -131,7 +131,7 @@ class Watch:
             time.sleep(_POLL)
 
     def _check_for_hang(self) -> hangs.Stall | None:
-        """A worker that keeps beating is left alone."""
+        """Only workers without recent progress are asked for their stack."""
         for child in self._running():
             if not child.has_progressed_within(self._period):
                 child.ask()
@@ -163,7 +163,7 @@ class Watch:
         return child.sighting([other.last_collectives for other in self._children if other is not child])
 
     def _collect_errors_and_stacks(self, ending: Ending) -> None:
-        """Before we end the others: let the worker whose death was only echoed speak, and note where each stands."""
+        """Wait up to 3 s for the original error (peers only see "connection closed"), then record each stack."""
         if ending.kind in ("failed", "followed"):
             self._wait(lambda: not self._running(), _WAIT_FOR_SIMULTANEOUS)
             self._wait(self._knows_cause, _WAIT_FOR_REAL_ERROR)
@@ -178,7 +178,7 @@ class Watch:
                 child.record.sighting = self._sighting(child)
 
     def _memory_ran_out(self) -> bool:
-        """Whether it did lately. The kernel gives only a count, so this is asked regularly."""
+        """Whether the kernel recently killed a process for memory. It gives only a count, so poll this regularly."""
         if (kills := out_of_memory_kills()) > self._memory_kills:
             self._memory_kills, self._last_memory_kill = kills, time.monotonic()
         return time.monotonic() - self._last_memory_kill < _MEMORY_KILL_TAKES
@@ -192,7 +192,7 @@ class Watch:
         return all_have_reported or any(state.get("knows_cause") for state in self._nodes.others.values())
 
     def _end_workers(self, number: int, timeout: float) -> None:
-        """One that has reported its error is on its way out, printing and flushing."""
+        """Send the signal, then SIGKILL. A worker that has failed gets no first signal: it is printing its error."""
         for child in self._running():
             if not child.has_failed:
                 child.send_signal(number)
@@ -202,7 +202,7 @@ class Watch:
         self._wait(lambda: not self._running(), 1)
 
     def _clean_up(self) -> list[WorkerRecord]:
-        # Helpers that free shared memory end by themselves, but only after the loader workers have.
+        # End the loader workers first: the helpers that free shared memory exit by themselves after them.
         groups = {child.process.pid for child in self._children}
         for process in processes.descendants():
             with suppress(OSError):

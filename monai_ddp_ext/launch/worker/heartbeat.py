@@ -18,7 +18,7 @@ _count, _phase, _next_message = 0, "", 0.0
 def heartbeat(phase: str) -> None:
     """Report progress, once a step, in a phase such as "train", "validate" or "save". Does nothing unsupervised.
 
-    After the phase "done", no more beats are expected.
+    After the phase "done", no more heartbeats are expected.
     """
     global _count, _phase, _next_message
     _count += 1

@@ -1,4 +1,4 @@
-"""Inside a worker: say where it stands when the agent asks, and describe the error that ends it."""
+"""Inside a worker: report its stack when the agent asks, and describe the error that ends it."""
 
 import faulthandler
 import signal
@@ -31,7 +31,7 @@ def start(end: socket.socket) -> None:
 
 
 def _answer(end: socket.socket) -> None:
-    """Costs nothing until asked, and reads no file: the agent would take that for the script's own work."""
+    """Answer the agent's requests. This must read no file: the agent would count that I/O as the script's work."""
     main = threading.main_thread().ident or 0
     with suppress(OSError):
         while end.recv(64):
@@ -63,7 +63,7 @@ def collectives() -> dict[str, int]:
 
 
 def describe(error: BaseException, with_source: bool = True) -> dict[str, Any]:
-    """The error and those behind it, outermost first, in the form of `diagnose.records.Raised`."""
+    """The error and its chain, outermost first, in the form of `diagnose.job.records.Raised`."""
     chain: list[dict[str, Any]] = []
     link, current = "raised", error
     while len(chain) < _MOST_LINKS:

@@ -11,8 +11,8 @@ from monai_ddp_ext.tracking.filestore.survey import StoreEntry
 class Artifacts:
     """Finds the files that a stale path meant.
 
-    In a file store a link names the folder's proper place, where repair or MLflow's undelete will put it. A database
-    moves no folders, so with `current_paths` it names the folder's present place.
+    For a file store, a new URI names where the folder belongs, since repair or MLflow's undelete will move it there.
+    Migration moves no folders, so with `current_paths` it names where the folder is now.
     """
 
     def __init__(self, root: Path, experiments: list[StoreEntry], current_paths: bool) -> None:

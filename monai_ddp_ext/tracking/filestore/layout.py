@@ -79,7 +79,7 @@ def find_store(location: Location) -> Path:
 
 
 def is_store(root: Path) -> bool:
-    """Whether MLflow wrote this folder. Repair moves things, so a mere resemblance is not enough."""
+    """Whether MLflow wrote this folder. The test is strict, because repair moves files."""
     names = set(os.listdir(root))
     has_trash = (root / TRASH).is_dir()
     if has_trash and (root.name == "mlruns" or names <= {TRASH, MODELS, "0"}):

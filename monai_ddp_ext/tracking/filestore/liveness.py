@@ -11,7 +11,7 @@ _POLL_SECONDS = 0.02
 
 
 class ChangeWatcher:
-    """Waits for fresh files. Files age together, so one scan waits about `QUIET_SECONDS` however many there are."""
+    """Waits to see if recently written files change. The waits overlap: about `QUIET_SECONDS` for a whole scan."""
 
     def __init__(self) -> None:
         self._began = time.time()
@@ -48,7 +48,7 @@ def has_writer(descriptor: int) -> bool:
 
 
 def _leases_are_reliable(descriptor: int) -> bool:
-    """Network file systems refuse leases for reasons of their own."""
+    """False on network file systems, which also refuse leases on files that have no writer."""
     import psutil
 
     path = os.readlink(f"/proc/self/fd/{descriptor}")

@@ -35,7 +35,7 @@ class Document:
         # MLflow sorts the fields and ends the last line. An editor need do neither.
         if not raw.endswith((b"\n", b"\r")) and (fields is None or list(fields)[:-1] == sorted(list(fields)[:-1])):
             self.problem, self.line = "the file ends in mid-line", raw.count(b"\n") + 1
-            # These come last. Part of a name is worth more than none.
+            # MLflow writes these fields last. Keep a truncated name rather than none.
             if fields is not None and raw.rpartition(b"\n")[2].startswith((b"name:", b"user_id:")):
                 return fields
             raw = raw[: raw.rfind(b"\n") + 1]
@@ -74,11 +74,11 @@ class Document:
             self.need(key, test, rebuild)
 
     def require(self, key: str, test: Test) -> None:
-        """Without this field the record means nothing."""
+        """Mark the record as unrecoverable if this field fails `test`."""
         self.unrecoverable = self.unrecoverable or not test(self.fields.get(key))
 
     def pin(self, key: str, value: str | int, either_type: bool = False) -> None:
-        """A field that the folder's name or place dictates."""
+        """Set a field to the value that the folder's name or location dictates."""
         if key not in self.fields:
             self.need(key, is_text, value)
         elif self.fields[key] != value and not (either_type and str(self.fields[key]) == str(value)):

@@ -111,7 +111,7 @@ class Scanner:
         return found
 
     def values(self, folder: Path, relink: Callable[[str, str], str] | None = None) -> dict[str, str]:
-        """Parameters, tags or aliases. `relink` is given each key and value, and mends those that are paths."""
+        """Parameters, tags or aliases. `relink` gets each key and value, and updates a value that is a path."""
         found = {}
         for key, path in self.files(folder).items():
             with self.reading(path):
@@ -165,7 +165,7 @@ class Scanner:
         return None
 
     def _stable_document(self, path: Path, complete: Callable[[Document], None]) -> tuple[Document, bool]:
-        """MLflow empties a file before it rewrites it, so a broken one gets time to become whole."""
+        """Read a YAML file, and say if it is being written. Retries, as MLflow truncates before it rewrites."""
         for _ in range(_LOOKS):
             watched = path if path.is_file() else path.parent
             seen = watched.stat()

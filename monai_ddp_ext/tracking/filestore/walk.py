@@ -110,7 +110,7 @@ def _run(scanner: Scanner, artifacts: Artifacts, experiment: StoreRecord, entry:
         for key in ("run_id", "run_uuid"):
             if key in fields or document.broken or key == "run_id":
                 document.pin(key, entry.id)
-        # A run whose end nobody saw is not called finished.
+        # A run whose status is lost becomes KILLED, since nothing shows that it finished.
         document.allow("status", one_of(*STATUSES), _NUMBERS["KILLED"])
         document.allow("lifecycle_stage", one_of("active", "deleted"), lambda: _stage(entry, fields))
         document.allow("run_name", optional(is_text), tags.get("mlflow.runName") or f"recovered-{entry.id[:8]}")

@@ -110,7 +110,7 @@ class Changer:
         saved = self.session.saved(entry)
         if path.samefile(saved):
             return replace_file(staged, path)
-        # A copy gains nothing that is written later, so it must be whole, and there is no waiting for a writer.
+        # Unlike a hard link, a copy misses later writes. So it must still be identical, and we must swap at once.
         if digest(saved) != digest(path):
             raise Declined("another process has just written it; repair again")
         os.replace(staged, path)

@@ -91,7 +91,7 @@ class Session:
         self._ends.append(self._ends[-1] + len(line))
 
     def roll_back_unfinished(self) -> None:
-        """After a kill or an error: strike out the last change if it was not made. Needs no free space."""
+        """After a kill or an error, remove the last change from the journal if it was not made. Needs no free space."""
         delete(self.staged)
         last, staged = self.entries[-1], self._staged(len(self.entries) - 1)
         if not self._was_made(last, staged):
@@ -168,7 +168,7 @@ class Quarantine:
         return session
 
     def recover(self) -> list[Session]:
-        """The sessions, with whatever a killed repair left in doubt decided. Call it under the lock."""
+        """The sessions, after rolling back any change that a killed repair left unfinished. Call it under the lock."""
         sessions = self.sessions()
         for session in sessions:
             if not session.finished:
@@ -195,7 +195,7 @@ class Quarantine:
 
 
 def make_folder(folder: Path, like: Path) -> None:
-    """Durably create a folder and its parents, for the same people as the folder `like`."""
+    """Durably create a folder and its parents, with the owner and permissions of the folder `like`."""
     if not folder.is_dir():
         make_folder(folder.parent, like)
         folder.mkdir(exist_ok=True)

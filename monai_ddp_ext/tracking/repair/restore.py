@@ -49,7 +49,7 @@ def restore_store(store: Location, quarantine: Location | None = None) -> Restor
                 raise nothing
             _refuse_changed(root, sessions)
             for session in sessions:
-                if not session.finished:  # or the next call would doubt the last change again
+                if not session.finished:  # or the next call would roll back its last change
                     session.record({"action": "done", "continued": session is not sessions[0]})
             for session in sessions:
                 for entry in reversed(session.changes):
@@ -71,7 +71,7 @@ def _last_repair(sessions: list[Session]) -> list[Session]:
 
 
 def _refuse_changed(root: Path, sessions: list[Session]) -> None:
-    """Rehearse the undoing. A restore that was itself killed has left some files as they were before the repair."""
+    """Simulate the restore, and raise if it would lose data. A killed restore may have put some files back already."""
     moves: list[tuple[Path, Path]] = []
     undone: dict[Path, Path | None] = {}
     problems = []

@@ -1,6 +1,6 @@
-"""MLflow's client, made fit to run in the background of a training.
+"""MLflow's client, patched to run in the background of a training.
 
-As it comes, it retries a dead server for minutes, sends a write again when only the answer was lost, prints a
+By default it retries a dead server for minutes, sends a write again when only the answer was lost, prints a
 traceback for each failure, and draws from Python's global random generator, which a resumed training must replay.
 """
 

@@ -29,7 +29,7 @@ Entry = Callable[[Batch], None]
 
 
 class Writer:
-    """Writes one run. No method raises for the store's or the disk's sake."""
+    """Writes one run. No method raises when the store or the disk fails."""
 
     def __init__(self, header: Header, homes: Sequence[Path], lost: int = 0) -> None:
         self.lost = lost  # points that found the spool full
@@ -68,7 +68,7 @@ class Writer:
         self._queue.append(entry)
 
     def secure(self) -> None:
-        """Make everything so far safe from SIGKILL, without waiting for the store."""
+        """Write the queue to the spool, where it survives SIGKILL. Does not wait for the store."""
         with self._spooling:
             batch = Batch()
             for _ in range(len(self._queue)):
@@ -137,7 +137,7 @@ class Writer:
         self._wake.set()
 
     def _wait(self, ready: Callable[[], bool]) -> None:
-        """An outage costs the training one `GRACE`, however often an engine ends during it."""
+        """Wait for `ready`. If the store fails, give up after `GRACE`, and do not wait again during that outage."""
         waiting, since = self._spool.points, time.monotonic()
         while not ready() and not self._done and not self._graced:
             self._notice_stall()
@@ -161,7 +161,7 @@ class Writer:
                 logger.warning("The MLflow spool is full at %d points. Newer ones are lost.", spools.MAX_POINTS)
             self.lost += len(batch.points) - room
             del batch.points[room:]
-        # Told only when there is room again, and at the end: a batch for each count would grow without limit.
+        # Log the count only when there is room again, and at the end: a batch for each count would grow the spool.
         if room:
             self._tell_lost(batch)
 
@@ -219,7 +219,7 @@ class Writer:
         self._reached.set()
 
     def _deliver_earlier(self) -> None:
-        """What this run's earlier writers left goes first: our points are checked against theirs."""
+        """Deliver this run's earlier spools first, since our points are deduplicated against theirs."""
         while self._earlier:
             self._earlier_since = time.monotonic()
             earlier = deliver_leftover(self._earlier[0], None, GRACE)

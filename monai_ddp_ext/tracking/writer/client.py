@@ -68,7 +68,7 @@ def _adapt() -> None:
     for name in ("mlflow.store.db.utils", "urllib3.connectionpool"):
         logging.getLogger(name).addFilter(lambda _: not _ours.get())
     # The writer reports a failing store once; its retries must not.
-    logging.getLogger(f"{__package__}.prepare").addFilter(
+    logging.getLogger("monai_ddp_ext.tracking.prepare").addFilter(
         lambda record: not (_ours.get() and str(record.msg).startswith("Could not"))
     )
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from monai_ddp_ext import patches
 from monai_ddp_ext.ddp import AutoDDP
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.launch import join_group
@@ -22,8 +23,10 @@ def take_over_distribution(device: torch.device, mode: Mode, tag: Callable[[dict
     """`tag` gets AutoDDP's decision whenever it changes."""
     _join_our_way()
     networks = _wrap_in_auto_ddp(mode)
-    if device.type == "cpu":  # SyncBatchNorm needs GPUs. AutoDDP still gives all workers the same running statistics.
-        vars(torch.nn)["SyncBatchNorm"].convert_sync_batchnorm = lambda module, process_group=None: module
+    if device.type == "cpu":
+        patches.install(
+            "template_sync_batchnorm", setattr, torch.nn.SyncBatchNorm, "convert_sync_batchnorm", _unconverted
+        )
     workers, tagged = int(os.environ["WORLD_SIZE"]), None
 
     def before_step(*_: Any) -> None:
@@ -43,21 +46,28 @@ def take_over_distribution(device: torch.device, mode: Mode, tag: Callable[[dict
                 }
                 tag({f"ddp.{name}": text[:_MAX_TAG] for name, text in facts.items()})
 
-    register_optimizer_step_pre_hook(before_step)
+    patches.install("template_step", register_optimizer_step_pre_hook, before_step)
+
+
+def _unconverted(module: torch.nn.Module, process_group: object = None) -> torch.nn.Module:
+    return module
 
 
 def _join_our_way() -> None:
     """Templates hard-code NCCL, and a time limit that cannot tell a hang from a slow validation."""
     stock = dist.init_process_group
 
+    def use(function: Callable[..., None]) -> None:
+        patches.install("template_process_group", setattr, dist, "init_process_group", function)
+
     def init_process_group(*_: Any, **__: Any) -> None:
-        dist.init_process_group = stock
+        use(stock)
         try:
             join_group()
         finally:
-            dist.init_process_group = init_process_group
+            use(init_process_group)
 
-    dist.init_process_group = init_process_group
+    use(init_process_group)
 
 
 def _wrap_in_auto_ddp(mode: Mode) -> "weakref.WeakSet[AutoDDP]":
@@ -72,5 +82,5 @@ def _wrap_in_auto_ddp(mode: Mode) -> "weakref.WeakSet[AutoDDP]":
     def new(cls: type, *_: Any, **__: Any) -> Any:
         return object.__new__(TemplateDDP if cls is DistributedDataParallel else cls)
 
-    DistributedDataParallel.__new__ = staticmethod(new)  # type: ignore[method-assign]
+    patches.install("template_ddp", setattr, DistributedDataParallel, "__new__", staticmethod(new))
     return networks

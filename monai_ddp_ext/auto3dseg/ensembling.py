@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from monai.apps.auto3dseg import EnsembleRunner
 
+from monai_ddp_ext import patches
 from monai_ddp_ext.devices.gpus import MASK
 
 
@@ -20,4 +21,4 @@ def allow_cpu_workers() -> None:
             self.mgpu, device_setting = False, {**(device_setting or {}), MASK: "", "n_devices": 1}
         stock(self, device_setting)
 
-    EnsembleRunner.run = run
+    patches.install("ensemble_on_cpu", setattr, EnsembleRunner, "run", run)

@@ -11,6 +11,8 @@ from typing import Any
 
 from monai.transforms import NormalizeIntensity
 
+from monai_ddp_ext import patches
+
 _in_template: ContextVar[bool] = ContextVar("monai_ddp_ext_in_template", default=False)
 
 
@@ -41,4 +43,4 @@ def _adapt() -> None:
             self.pop_transform(data)
             return data
 
-        NormalizeIntensity.inverse = inverse
+        patches.install("normalisation_inverse", setattr, NormalizeIntensity, "inverse", inverse)

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from monai_ddp_ext import patches
+
 
 def show_to(folder: Path, views: Mapping[str, ModuleType]) -> None:
     """From now on, a file under `folder` that imports one of these modules gets its view."""
@@ -24,7 +26,7 @@ def show_to(folder: Path, views: Mapping[str, ModuleType]) -> None:
             return views.get(module.__name__, module)
         return module
 
-    builtins.__import__ = import_
+    patches.install("template_imports", setattr, builtins, "__import__", import_)
 
 
 def torch_views(

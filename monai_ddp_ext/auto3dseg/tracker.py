@@ -13,6 +13,7 @@ from typing import Any
 import mlflow
 from mlflow.tracking import fluent
 
+from monai_ddp_ext import patches
 from monai_ddp_ext.handlers.mlflow.run import Destination, SharedRun, shared_run
 from monai_ddp_ext.options import StorePolicy
 from monai_ddp_ext.tracking.prepare import prepare_store
@@ -46,10 +47,11 @@ class Tracker:
 
     def install(self) -> None:
         for name in REPLACED:
-            setattr(mlflow, name, getattr(self, name))
+            patches.install("template_mlflow", setattr, mlflow, name, getattr(self, name))
         for name in BUFFERED:
-            setattr(mlflow, name, self._buffering(name))
-        fluent.end_run = self.end_run  # `with start_run()` and MLflow's exit handler call it by this name
+            patches.install("template_mlflow", setattr, mlflow, name, self._buffering(name))
+        # `with start_run()` and MLflow's exit handler call it by this name.
+        patches.install("template_mlflow", setattr, fluent, "end_run", self.end_run)
 
     def state(self) -> dict[str, Any] | None:
         """Write all points so far to the spool, and return the state that identifies the run."""

@@ -13,6 +13,7 @@ from torch.autograd.graph import Node
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from monai_ddp_ext import patches
 from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.ddp.agreement import Agreement, Record
 from monai_ddp_ext.ddp.analysis.usage import Fact, Step, Trait
@@ -137,7 +138,7 @@ def _has_other_hooks(parameter: nn.Parameter, accumulator: Node) -> bool:
 
 @functools.cache
 def _watched() -> "weakref.WeakSet[Averager]":
-    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+    patches.install("average_before_step", register_optimizer_step_pre_hook, torch.compiler.disable(_before_step))
     return weakref.WeakSet()
 
 

@@ -7,6 +7,7 @@ import threading
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from monai_ddp_ext import patches
 from monai_ddp_ext.devices.ranks import device_index
 from monai_ddp_ext.variables import DEVICE
 
@@ -54,7 +55,7 @@ def _start_threads_on(index: int) -> None:
         if os.getpid() == pid:  # a forked loader worker must not touch CUDA
             torch.cuda.set_device(index)
 
-    threading.setprofile(on_first_call)
+    patches.install("thread_device", threading.setprofile, on_first_call)
 
 
 @cache
@@ -72,4 +73,6 @@ def keep_checkpoints_off_other_gpus() -> None:
             return None
         return torch.serialization.default_restore_location(storage, f"cuda:{own}")
 
-    torch.serialization.register_package(_BEFORE_TORCHS_CUDA_LOADER, lambda _: None, restore)
+    patches.install(
+        "checkpoint_device", torch.serialization.register_package, _BEFORE_TORCHS_CUDA_LOADER, lambda _: None, restore
+    )

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
+from monai_ddp_ext import patches
 from monai_ddp_ext.errors import DDPExtError, UsageError
 from monai_ddp_ext.variables import SERVER_MASK
 
@@ -46,7 +47,7 @@ def refusing_at_start() -> Iterator[None]:
         yield
     except UsageError:
         if _main_module() == "monailabel.main":
-            sys.tracebacklimit = 0
+            patches.install("server_traceback", setattr, sys, "tracebacklimit", 0)
         raise
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from monai_ddp_ext import patches
 from monai_ddp_ext.compat import torch as torch_compat
 
 
@@ -31,5 +32,6 @@ def before_every_collective(callback: Callable[[], None]) -> torch.library.Libra
         if namespace == "c10d":
             packet, _, overload = name.partition(".")
             operator = getattr(getattr(torch.ops.c10d, packet), overload or "default")
-            library.impl(name, functools.partial(kernel, operator), "BackendSelect", with_keyset=True)
+            hooked = functools.partial(kernel, operator)
+            patches.install("collective_order", library.impl, name, hooked, "BackendSelect", with_keyset=True)
     return library

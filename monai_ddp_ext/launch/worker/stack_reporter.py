@@ -11,6 +11,7 @@ from contextlib import suppress
 from types import FrameType, TracebackType
 from typing import Any
 
+from monai_ddp_ext import patches
 from monai_ddp_ext.compat.torch import has_unfinished_collective
 from monai_ddp_ext.launch import protocol
 
@@ -25,7 +26,7 @@ def stack_signal() -> int:
 
 
 def start(end: socket.socket) -> None:
-    faulthandler.register(stack_signal(), 2, all_threads=False)
+    patches.install("stack_signal", faulthandler.register, stack_signal(), 2, all_threads=False)
     threading.Thread(target=_answer, args=(end,), name="monai-ddp stack reporter", daemon=True).start()
     protocol.post(end, kind="ready")
 

@@ -16,6 +16,8 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+from monai_ddp_ext import patches
+
 HTTP_TIMEOUT = 30
 RANDOM_USERS = ("mlflow.utils.name_utils", "mlflow.store.tracking.sqlalchemy_store", "mlflow.telemetry.client")
 
@@ -55,7 +57,7 @@ def _spare_global_random() -> None:
     for name in RANDOM_USERS:
         module: Any = sys.modules.get(name)
         if getattr(module, "random", None) is random:
-            module.random = random.SystemRandom()
+            patches.install("mlflow_random", setattr, module, "random", random.SystemRandom())
 
 
 @cache
@@ -66,7 +68,7 @@ def _adapt() -> None:
     _override(settings.MLFLOW_HTTP_REQUEST_MAX_RETRIES, lambda: 0)
     _override(timeout, lambda: int(os.environ.get(timeout.name, HTTP_TIMEOUT)))
     for name in ("mlflow.store.db.utils", "urllib3.connectionpool"):
-        logging.getLogger(name).addFilter(lambda _: not _ours.get())
+        patches.install("mlflow_log_filter", logging.getLogger(name).addFilter, lambda _: not _ours.get())
     # The writer reports a failing store once; its retries must not.
     logging.getLogger("monai_ddp_ext.tracking.prepare").addFilter(
         lambda record: not (_ours.get() and str(record.msg).startswith("Could not"))
@@ -75,4 +77,4 @@ def _adapt() -> None:
 
 def _override(setting: Any, ours: Callable[[], int]) -> None:
     stock = setting.get
-    setting.get = lambda: ours() if _ours.get() else stock()
+    patches.install("mlflow_retries", setattr, setting, "get", lambda: ours() if _ours.get() else stock())

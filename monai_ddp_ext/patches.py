@@ -1,0 +1,122 @@
+"""Every process-wide change that we make to a library: replaced attributes and global hooks. Imports no library."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Patch(NamedTuple):
+    target: str
+    reason: str
+    test: str
+    """The test that pins it, under `tests/`."""
+
+
+PATCHES = {
+    # In a worker that has a GPU.
+    "thread_device": Patch(
+        "threading.setprofile",
+        "The current CUDA device belongs to a thread, and a new thread starts on GPU 0.",
+        "devices/test_binding.py::test_the_device_holds_for_new_threads_and_for_checkpoints",
+    ),
+    "checkpoint_device": Patch(
+        "torch.serialization.register_package",
+        "torch.load puts a tensor on the GPU that it was saved from, which is usually rank 0's.",
+        "devices/test_binding.py::test_the_device_holds_for_new_threads_and_for_checkpoints",
+    ),
+    # In a supervised worker.
+    "stack_signal": Patch(
+        "faulthandler.register",
+        "No Python thread can report the stack while compiled code holds the interpreter lock.",
+        "launch/test_hangs.py::test_a_worker_stuck_with_the_interpreter_lock_still_shows_its_line",
+    ),
+    # Once AutoDDP runs in mode "auto" on several ranks.
+    "collective_order": Patch(
+        "torch.ops.c10d",
+        "NCCL can deadlock if another collective and a bucket are launched in a different order on two ranks.",
+        "ddp/test_launch_order.py::test_a_head_that_one_rank_skips_beside_a_layer_with_a_collective",
+    ),
+    "average_before_step": Patch(
+        "torch.optim.optimizer.register_optimizer_step_pre_hook",
+        "A rank whose loss bypassed the network must still join the average that the others wait for.",
+        "ddp/test_loops.py::test_a_constant_loss_on_one_rank",
+    ),
+    # Once we connect to an MLflow store.
+    "mlflow_random": Patch(
+        "the `random` of three MLflow modules",
+        "MLflow draws from the global generator, which a resumed training must replay.",
+        "upstream/test_mlflow_handler.py::test_a_run_name_is_not_drawn_from_the_global_generator",
+    ),
+    "mlflow_retries": Patch(
+        "mlflow.environment_variables.MLFLOW_HTTP_REQUEST_MAX_RETRIES and _TIMEOUT",
+        "MLflow retries a dead server for minutes, and repeats a write whose answer was lost.",
+        "upstream/test_mlflow_handler.py::test_retries_are_off_in_a_delivery_and_nowhere_else",
+    ),
+    "mlflow_log_filter": Patch(
+        "the loggers of MLflow's database and of urllib3",
+        "They log every failed delivery, and an outage should cost one warning.",
+        "handlers/test_mlflow_server.py::test_an_outage_costs_one_warning_and_no_point",
+    ),
+    # In a MONAI Label server that refuses to start.
+    "server_traceback": Patch(
+        "sys.tracebacklimit",
+        "The server's own traceback would bury the message about the wrong setting.",
+        "label/test_stacks.py::test_the_server_refuses_to_start_with_one_message",
+    ),
+    # In a process that uses an Auto3DSeg algo.
+    "ensemble_on_cpu": Patch(
+        "monai.apps.auto3dseg.EnsembleRunner.run",
+        "It counts CPU workers as GPUs, and fails on NCCL.",
+        "auto3dseg/test_training.py::test_ours_finishes_with_all_three_and_ensembles",
+    ),
+    "normalisation_inverse": Patch(
+        "monai.transforms.NormalizeIntensity.inverse",
+        "From MONAI 1.6 it scales a template's predictions by the image's statistics.",
+        "upstream/test_auto3dseg.py::test_monai_inverts_the_images_normalisation_on_predictions",
+    ),
+    # In an Auto3DSeg worker.
+    "template_imports": Patch(
+        "builtins.__import__",
+        "Templates count GPUs to find the number of workers, and ask every GPU for its memory.",
+        "auto3dseg/test_training.py::test_a_template_with_other_habits_is_tracked_but_not_trained_twice_over",
+    ),
+    "template_process_group": Patch(
+        "torch.distributed.init_process_group",
+        "Templates hard-code NCCL, and a timeout that cannot tell a hang from a slow validation.",
+        "auto3dseg/test_training.py::test_ours_finishes_with_all_three_and_ensembles",
+    ),
+    "template_ddp": Patch(
+        "torch.nn.parallel.DistributedDataParallel.__new__",
+        "Templates build torch's DDP with fixed flags, which fail on unused parameters.",
+        "auto3dseg/test_training.py::test_ours_finishes_with_all_three_and_ensembles",
+    ),
+    "template_sync_batchnorm": Patch(
+        "torch.nn.SyncBatchNorm.convert_sync_batchnorm",
+        "SyncBatchNorm needs GPUs. On the CPU, AutoDDP still gives all workers the same running statistics.",
+        "upstream/test_torch_internals.py::test_ddp_refuses_sync_batchnorm_on_the_cpu",
+    ),
+    "template_step": Patch(
+        "torch.optim.optimizer.register_optimizer_step_pre_hook",
+        "A template has no other place to check that it joined a process group, or to log the DDP mode.",
+        "auto3dseg/test_training.py::test_a_template_with_other_habits_is_tracked_but_not_trained_twice_over",
+    ),
+    "template_mlflow": Patch(
+        "mlflow's functions that start a run, log to it and end it",
+        "They stop a training when the store fails, and mark a crashed worker's run FINISHED.",
+        "auto3dseg/test_training.py::test_ours_finishes_with_all_three_and_ensembles",
+    ),
+}
+
+
+def install(name: str, apply: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Install the patch `name` by calling `apply(*args, **kwargs)`. One that `PATCHES` lacks is refused.
+
+    Example::
+
+        patches.install("ensemble_on_cpu", setattr, EnsembleRunner, "run", run)
+        patches.install("average_before_step", register_optimizer_step_pre_hook, hook)
+    """
+    if name not in PATCHES:
+        raise LookupError(f"The patch '{name}' is not in PATCHES. Add it, with its reason and its test.")
+    return apply(*args, **kwargs)

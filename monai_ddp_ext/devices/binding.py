@@ -21,6 +21,12 @@ def worker_device() -> "torch.device":
     """This worker's device, made the current one. It works under torchrun, `mp.spawn`, SLURM and `monai-ddp`.
 
     In a worker of a distributed job, threads started later and tensors loaded from checkpoints use that GPU too.
+
+    Example::
+
+        device = worker_device()
+        torch.distributed.init_process_group()
+        network = AutoDDP(network.to(device))
     """
     import torch
 

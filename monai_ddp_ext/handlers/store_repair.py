@@ -20,7 +20,11 @@ class StoreRepairHandler:
     It is for loggers that stop at a damaged store, such as MONAI's own handler. A database or server is left alone,
     and a repair that fails is a warning.
 
-    Example:
+    Args:
+        tracking_uri: a path or tracking URI. By default `MLFLOW_TRACKING_URI`, or else `mlruns`.
+
+    Example::
+
         monai.handlers.MLFlowHandler("file:///data/mlruns").attach(trainer)
         StoreRepairHandler("file:///data/mlruns").attach(trainer)
     """

@@ -22,6 +22,14 @@ _OURS: dict[type, type] = {BasicTrainTask: ResilientTrainTask, BundleTrainTask: 
 def harden(trainers: Mapping[str, Any], conf: Mapping[str, Any] | None) -> dict[str, Any]:
     """Return the trainers of a MONAI Label app, each made resilient unless `conf` switches it off.
 
+    Args:
+        trainers: the app's train tasks, by model. One that is no `BasicTrainTask` or `BundleTrainTask` is returned as
+            it is, with a warning.
+        conf: the server's `conf`. Only its `ddp_ext` keys are read.
+
+    Raises:
+        UsageError: a `ddp_ext` key or its value is not valid.
+
     Example::
 
         def init_trainers(self):

@@ -32,7 +32,31 @@ class MLFlowHandler(StockHandler):
     store that is locked, full or down costs one warning. Handlers with the same store, experiment and run name share
     one run, which ends with the outermost engine, as FINISHED, FAILED or KILLED.
 
-    Example:
+    Args:
+        tracking_uri: a path or tracking URI. The default, and whether `MLFLOW_TRACKING_URI` overrides it, are those of
+            the installed MONAI's handler.
+        iteration_log, epoch_log: whether to log after each iteration or epoch, or an Ignite event filter.
+        epoch_logger, iteration_logger: called with the engine on rank 0, in place of the default logging.
+        dataset_logger: called with `dataset_dict`, in place of the default logging.
+        dataset_dict: the datasets to record, by name.
+        dataset_keys: the keys of a case that name its files.
+        output_transform: from `engine.state.output` to the loss, or to a dict of values.
+        global_epoch_transform: from the engine's epoch to the step of its metrics.
+        state_attributes: attributes of `engine.state` to log after each epoch.
+        tag_name: the name of a loss that is a single value.
+        experiment_name: the experiment, which is created if it does not exist.
+        run_name: the run's name. An old run of that name is not continued.
+        experiment_param: parameters to log at the start.
+        artifacts: files or folders to upload when the engine completes.
+        optimizer_param_names: entries of each parameter group to log with the loss.
+        close_on_complete: end the run when the outermost engine ends. Otherwise it ends at `close()` or at exit.
+        artifact_location: where a new experiment keeps its artifacts.
+        log_system_metrics: also log the use of CPU, memory, disk, network and GPUs.
+        system_metrics_sampling_interval: seconds between samples; 10 by default.
+        system_metrics_samples_before_logging: samples for each logged point; 1 by default.
+
+    Example::
+
         MLFlowHandler("sqlite:///mlflow.db", output_transform=from_engine(["loss"], first=True),
                       close_on_complete=True).attach(trainer)
         MLFlowHandler("sqlite:///mlflow.db", iteration_log=False).attach(evaluator)

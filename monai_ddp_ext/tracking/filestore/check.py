@@ -12,8 +12,17 @@ from monai_ddp_ext.tracking.filestore.walk import walk
 def check_store(store: Location, *, progress: Progress | None = None) -> StoreReport:
     """Read all of the file store at a path or `file:` URI, and write nothing. The report is `ok` if it is sound.
 
+    Args:
+        store: the path or `file:` URI of an `mlruns` folder.
+        progress: called often, with a phrase such as "run 12 of 40, 600,000 points".
+
     Raises:
         UsageError: `store` is not a file store.
+
+    Example::
+
+        for finding in check_store("mlruns").damage:
+            print(finding.path, finding.line, finding.problem)
     """
     report = StoreReport(find_store(store))
     read_all(Scanner(report, progress))

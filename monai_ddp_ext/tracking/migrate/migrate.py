@@ -50,9 +50,18 @@ def migrate_store(store: Location, to: Location, *, progress: Progress | None = 
     The store is read as repair would leave it, and is not changed. Artifacts stay in it, so it must be kept.
     The report is `ok` unless part of the store could not be read.
 
+    Args:
+        store: the path or `file:` URI of an `mlruns` folder.
+        to: the database, which is created if it does not exist. It must be outside the store.
+        progress: called often, with a phrase such as "run 12 of 40, 600,000 points".
+
     Raises:
         UsageError: `store` is not a file store, or `to` is some other file.
         DDPExtError: the database is locked, full or read-only. Calling again completes the migration.
+
+    Example::
+
+        mlflow.set_tracking_uri(migrate_store("mlruns", "mlflow.db").uri)
     """
     root, path = find_store(store), _target(to)
     if path.is_relative_to(root):

@@ -44,9 +44,19 @@ def repair_store(
 
     A sound store is not touched, and gets no quarantine. The report is `ok` if no damage is left.
 
+    Args:
+        store: the path or `file:` URI of an `mlruns` folder.
+        quarantine: a folder outside the store.
+        progress: called often, with a phrase such as "run 12 of 40, 600,000 points".
+
     Raises:
         UsageError: `store` is not a file store, or `quarantine` is inside it.
         DDPExtError: the quarantine cannot be written.
+
+    Example::
+
+        report = repair_store("mlruns")
+        print(len(report.repaired), report.left, report.quarantine)
     """
     root = find_store(store)
     keeper = Quarantine(root, quarantine)

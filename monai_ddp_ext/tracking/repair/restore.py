@@ -31,9 +31,17 @@ class RestoreReport:
 def restore_store(store: Location, quarantine: Location | None = None) -> RestoreReport:
     """Put back, byte for byte, what the last repair changed. Each further call undoes the repair before.
 
+    Args:
+        store: the path or `file:` URI of an `mlruns` folder.
+        quarantine: the folder that the repair was given, if any.
+
     Raises:
         UsageError: `store` is not a file store, or there is no repair to undo.
         DDPExtError: a file has changed since the repair. Nothing is restored then.
+
+    Example::
+
+        print(restore_store("mlruns").restored)
     """
     root = find_store(store)
     keeper = Quarantine(root, quarantine)

@@ -6,7 +6,7 @@ from pathlib import Path
 from time import time
 from typing import Any
 
-from monai_ddp_ext.diagnose.job.frames import place
+from monai_ddp_ext.diagnose.job.frames import location
 from monai_ddp_ext.diagnose.job.records import Outcome, WorkerRecord
 from monai_ddp_ext.diagnose.job.root_cause import Verdict, signal_name
 from monai_ddp_ext.errors import TrainingFailed
@@ -122,7 +122,7 @@ def _worker(record: WorkerRecord) -> dict[str, Any]:
     if record.lost:
         state = "lost"
     elif error:
-        state = "lost_peer" if error.is_echo else "failed"
+        state = "lost_peer" if error.is_secondary else "failed"
     elif record.ended_by_us:
         state = "ended_by_supervisor"
     else:
@@ -133,7 +133,7 @@ def _worker(record: WorkerRecord) -> dict[str, Any]:
         "exit_code": code,
         "signal": signal_name(-code) if code and code < 0 else None,
         "error": error.own[-1].headline if error else None,
-        "place": place(error.own[-1].original.frames) if error else record.sighting and record.sighting.place,
+        "place": location(error.own[-1].original.frames) if error else record.snapshot and record.snapshot.location,
         "traceback": error.traceback if error else None,
         "stderr": record.stderr[-4000:] if state == "failed" and not error else None,
     }

@@ -73,7 +73,7 @@ class AgentLink:
         if kind == "breakdown":
             return Outcome([], [Ending("broke", error=content)])
         ending = Ending("vanished", signal=max(0, -self._process.returncode) or None)
-        return Outcome([], [ending], can_meet_again=self._is_alone)
+        return Outcome([], [ending], can_rendezvous_again=self._is_alone)
 
     def _await(self, stop: StopRequests, time_to_stop: float) -> tuple[str, Any]:
         deadline = None

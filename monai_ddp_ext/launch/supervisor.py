@@ -102,7 +102,7 @@ def _what_next(
         now = inventory()
         if gpu := retry.crowded_gpu(verdict, outcome, placement, now):
             return replace(verdict, remedy=retry.advice(gpu, now)), retry.elsewhere(gpu, verdict, outcome, placement)
-    return verdict, placement if verdict.transient and outcome.can_meet_again else None
+    return verdict, placement if verdict.transient and outcome.can_rendezvous_again else None
 
 
 def environment(job: Job, folder: Path) -> dict[str, str]:

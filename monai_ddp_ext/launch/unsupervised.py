@@ -70,7 +70,9 @@ class Unsupervised:
         record.ended, record.seconds = time.time(), round(time.monotonic() - started, 1)
         record.stderr = self._stderr.decode(errors="replace")
         ending = Ending("failed" if record.exit_code or record.error else "finished")
-        return Outcome([record], [Ending("stopped", stop.signal) if stop.signal else ending], can_meet_again=False)
+        return Outcome(
+            [record], [Ending("stopped", stop.signal) if stop.signal else ending], can_rendezvous_again=False
+        )
 
     def close(self) -> None:
         processes.kill_all(lambda: processes.of_job(self._job_id))

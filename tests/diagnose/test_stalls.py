@@ -1,7 +1,7 @@
 import pytest
 
 from monai_ddp_ext.diagnose.job.frames import Frame
-from monai_ddp_ext.diagnose.job.hangs import Sighting, awaited, judge
+from monai_ddp_ext.diagnose.job.hangs import Snapshot, awaited, judge
 
 C10D = Frame("/env/lib/python3.11/site-packages/torch/distributed/distributed_c10d.py", 9, "barrier")
 BACKWARD = Frame("/env/lib/python3.11/site-packages/torch/autograd/graph.py", 8, "_engine_run_backward")
@@ -10,7 +10,7 @@ BACKWARD = Frame("/env/lib/python3.11/site-packages/torch/autograd/graph.py", 8,
 def seen(rank, line, inside=None, quiet=100, busy=False, calls=5, **facts):
     frames = [Frame("/home/train.py", line, "main"), *filter(None, [inside])]
     times = {"without_progress": quiet, "without_work": 0 if busy else quiet, "without_moving": quiet}
-    return Sighting.at(frames, rank=rank, collectives={"0": calls}, **{**times, **facts})
+    return Snapshot.at(frames, rank=rank, collectives={"0": calls}, **{**times, **facts})
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_an_awaited_rank_that_works_is_only_mentioned(timeout):
 
 
 @pytest.mark.parametrize(
-    "sightings",
+    "snapshots",
     [
         [seen(0, 1, busy=True), seen(1, 1, busy=True)],
         [seen(0, 1, BACKWARD, busy=True), seen(1, 1, BACKWARD)],
@@ -41,8 +41,8 @@ def test_an_awaited_rank_that_works_is_only_mentioned(timeout):
     ],
     ids=["all cache", "long backward", "just arrived", "one steps", "ahead only by sends to a third"],
 )
-def test_what_is_no_hang(sightings):
-    assert judge(sightings, 30) is None
+def test_what_is_no_hang(snapshots):
+    assert judge(snapshots, 30) is None
 
 
 def test_without_a_timeout_only_missed_heartbeats_and_a_stop_end_a_job():

@@ -122,4 +122,4 @@ def test_an_error_in_a_loader_behind_a_finally_that_closes_the_group(attempts):
 def test_a_rank_that_leaves_early_is_blamed_and_not_those_that_miss_it(attempts):
     verdict = attempts("for _ in range(3 - rank): dist.all_reduce(torch.ones(1))", group=True)
     assert (verdict.rank, verdict.summary) == (1, "it left early")
-    assert attempts.outcome.records[0].error.is_echo
+    assert attempts.outcome.records[0].error.is_secondary

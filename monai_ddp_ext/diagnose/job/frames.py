@@ -36,7 +36,7 @@ def frames_in(text: str) -> list[Frame]:
     return [Frame(file, int(line), function) for file, line, function in _PRINTED_FRAME.findall(text)]
 
 
-def place(frames: Sequence[Frame]) -> str | None:
+def location(frames: Sequence[Frame]) -> str | None:
     """The user's own innermost line, and the library call under it. `frames` has the outermost first."""
     frames = [frame for frame in frames if not _ENTRY.search(frame.file)]
     if not frames:

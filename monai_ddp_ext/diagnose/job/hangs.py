@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from monai_ddp_ext.diagnose.job.frames import Frame, is_awaiting_helper, is_in_backward, is_in_collective, place
+from monai_ddp_ext.diagnose.job.frames import Frame, is_awaiting_helper, is_in_backward, is_in_collective, location
 
 # Seconds, where the user set no timeout.
 _STOPPED_LIMIT, _LEAST_LIMIT, _SUSPICION = 15.0, 60.0, 300.0
@@ -18,7 +18,7 @@ _NCCLS_LIMIT = 570.0  # torch ends a collective after 600, and we look only ever
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Snapshot:
     """One running worker at one moment. Times are in seconds."""
 
     rank: int
@@ -38,22 +38,22 @@ class Sighting:
     in_backward: bool = False
     is_unresponsive: bool = False
     """It does not answer: compiled code holds the interpreter lock."""
-    place: str | None = None
+    location: str | None = None
     unfinished: bool | None = None
     """A collective that it started has not completed, or never can. None if that is not known."""
     on_nccl: bool = False
     awaits_helper: bool = False
 
     @classmethod
-    def at(cls, frames: Sequence[Frame], **facts: Any) -> "Sighting":
+    def at(cls, frames: Sequence[Frame], **facts: Any) -> "Snapshot":
         where = {"in_collective": is_in_collective(frames), "in_backward": is_in_backward(frames)}
-        return cls(**{**where, "awaits_helper": is_awaiting_helper(frames), "place": place(frames), **facts})
+        return cls(**{**where, "awaits_helper": is_awaiting_helper(frames), "location": location(frames), **facts})
 
     @property
     def may_be_waiting(self) -> bool:
         return self.in_collective or self.in_backward or bool(self.unfinished)
 
-    def is_ahead_of(self, other: "Sighting") -> bool:
+    def is_ahead_of(self, other: "Snapshot") -> bool:
         return any(count > other.collectives.get(group, count) for group, count in self.collectives.items())
 
 
@@ -70,70 +70,70 @@ def period(timeout: float | str) -> float:
     return 2.0 if isinstance(timeout, str) else min(2.0, max(0.1, timeout / 6))
 
 
-def judge(sightings: Sequence[Sighting], timeout: float | str) -> Stall | None:
-    if not sightings or timeout == "off":
+def judge(snapshots: Sequence[Snapshot], timeout: float | str) -> Stall | None:
+    if not snapshots or timeout == "off":
         return None
-    for sighting in sightings:
-        if sighting.stopped is not None and sighting.stopped >= (
+    for snapshot in snapshots:
+        if snapshot.stopped is not None and snapshot.stopped >= (
             _STOPPED_LIMIT if timeout == "auto" else float(timeout)
         ):
-            return Stall(sighting.rank, f"Worker {sighting.rank} {_state(sighting)}.")
+            return Stall(snapshot.rank, f"Worker {snapshot.rank} {_state(snapshot)}.")
 
-    limit, active = _limit(sightings, timeout), _not_waiting(sightings)
-    quiet = min(sighting.without_progress for sighting in sightings)
-    if stall := _on_the_gpus(sightings, quiet, limit):
+    limit, active = _limit(snapshots, timeout), _not_waiting(snapshots)
+    quiet = min(snapshot.without_progress for snapshot in snapshots)
+    if stall := _on_the_gpus(snapshots, quiet, limit):
         return stall
-    arrivals = [sighting.without_moving for sighting in sightings if sighting.in_collective]
-    idle = min([*(sighting.without_work for sighting in active), *arrivals], default=quiet)
+    arrivals = [snapshot.without_moving for snapshot in snapshots if snapshot.in_collective]
+    idle = min([*(snapshot.without_work for snapshot in active), *arrivals], default=quiet)
     if limit is not None and min(quiet, idle) >= limit:
-        stall = awaited(sightings)
+        stall = awaited(snapshots)
         return Stall(stall.rank, f"No progress for {quiet:.0f} s. {stall.evidence}")
     if limit is None and min(quiet, idle) >= _SUSPICION:
-        stall = awaited(sightings)
+        stall = awaited(snapshots)
         advice = "If this is a hang, stop the job; a hang timeout would end it by itself."
         return Stall(stall.rank, f"No progress or work for {quiet:.0f} s. {stall.evidence} {advice}", is_certain=False)
-    if quiet >= max(limit or 0, _SUSPICION if timeout == "auto" else _LEAST_LIMIT) and 0 < len(active) < len(sightings):
-        busy = min(active, key=lambda sighting: sighting.without_work)
+    if quiet >= max(limit or 0, _SUSPICION if timeout == "auto" else _LEAST_LIMIT) and 0 < len(active) < len(snapshots):
+        busy = min(active, key=lambda snapshot: snapshot.without_work)
         if busy.without_work < 2 * period(timeout):
-            where = f" at {busy.place}" if busy.place else ""
+            where = f" at {busy.location}" if busy.location else ""
             text = f"The others have waited {quiet:.0f} s for worker {busy.rank}, which is still working{where}."
             return Stall(busy.rank, text, is_certain=False)
     return None
 
 
-def _on_the_gpus(sightings: Sequence[Sighting], quiet: float, limit: float | None) -> Stall | None:
+def _on_the_gpus(snapshots: Sequence[Snapshot], quiet: float, limit: float | None) -> Stall | None:
     """Detect a hung GPU or link: no rank's stack changes, though all look busy, and no rank is behind the others."""
-    still = min(quiet, *(each.without_moving for each in sightings))
-    if any(each.awaits_helper or each.is_unresponsive for each in sightings):
+    still = min(quiet, *(each.without_moving for each in snapshots))
+    if any(each.awaits_helper or each.is_unresponsive for each in snapshots):
         return None
-    if all(each.unfinished for each in sightings) and still >= (limit or _NCCLS_LIMIT):
+    if all(each.unfinished for each in snapshots) and still >= (limit or _NCCLS_LIMIT):
         fact = "Every worker has started a collective that does not complete"
-    elif all(each.on_nccl and each.unfinished is None for each in sightings) and still >= max(limit or 0, _NCCLS_LIMIT):
-        if len(_not_waiting(sightings)) not in (0, len(sightings)):
+    elif all(each.on_nccl and each.unfinished is None for each in snapshots) and still >= max(limit or 0, _NCCLS_LIMIT):
+        if len(_not_waiting(snapshots)) not in (0, len(snapshots)):
             return None
         fact = "No worker has left its line"
     else:
         return None
-    stall = awaited(sightings)
+    stall = awaited(snapshots)
     advice = "A GPU or a link between two may have hung: run `monai-ddp doctor`."
     return Stall(stall.rank, f"No progress for {quiet:.0f} s. {fact}. {stall.evidence} {advice}")
 
 
-def awaited(sightings: Sequence[Sighting]) -> Stall:
+def awaited(snapshots: Sequence[Snapshot]) -> Stall:
     """Given that the job has stalled, find the rank that the others wait for."""
-    candidates = list(sightings)
-    clues: list[Callable[[Sighting], object]] = [
+    candidates = list(snapshots)
+    clues: list[Callable[[Snapshot], object]] = [
         lambda each: each.stopped is not None or each.stopped_child,
         lambda each: not each.may_be_waiting,
         lambda each: not any(map(each.is_ahead_of, candidates)),
         lambda each: each.is_unresponsive,
-        lambda each: 2 * sum(other.place == each.place for other in candidates) < len(candidates),
+        lambda each: 2 * sum(other.location == each.location for other in candidates) < len(candidates),
     ]
     for clue in clues:
         candidates = list(filter(clue, candidates)) or candidates
 
-    waiting = [each for each in sightings if each not in candidates]
-    if len(candidates) > 1 and not waiting and len({each.place for each in candidates}) == 1:
+    waiting = [each for each in snapshots if each not in candidates]
+    if len(candidates) > 1 and not waiting and len({each.location for each in candidates}) == 1:
         return Stall(None, f"Every worker {_state(candidates[0])}.")
     text = "\n".join(f"Worker {each.rank} {_state(each)}." for each in candidates[:3])
     if not waiting:
@@ -142,23 +142,23 @@ def awaited(sightings: Sequence[Sighting]) -> Stall:
     return Stall(candidates[0].rank, f"{text}\n{who} for {'it' if len(candidates) == 1 else 'them'}.")
 
 
-def _limit(sightings: Sequence[Sighting], timeout: float | str) -> float | None:
+def _limit(snapshots: Sequence[Snapshot], timeout: float | str) -> float | None:
     if timeout != "auto":
         return float(timeout)
-    if any(sighting.stopped_child for sighting in sightings):
+    if any(snapshot.stopped_child for snapshot in snapshots):
         return _STOPPED_LIMIT
-    steps = [sighting.step for sighting in sightings if sighting.step is not None]
+    steps = [snapshot.step for snapshot in snapshots if snapshot.step is not None]
     return max(_LEAST_LIMIT, _STEPS_IN_LIMIT * max(steps)) if steps else None
 
 
-def _not_waiting(sightings: Sequence[Sighting]) -> list[Sighting]:
+def _not_waiting(snapshots: Sequence[Snapshot]) -> list[Snapshot]:
     """The ranks that are neither inside a collective nor ahead of another: on a GPU the call returns at once."""
-    outside = [sighting for sighting in sightings if not sighting.in_collective]
-    return [sighting for sighting in outside if not any(map(sighting.is_ahead_of, outside))]
+    outside = [snapshot for snapshot in snapshots if not snapshot.in_collective]
+    return [snapshot for snapshot in outside if not any(map(snapshot.is_ahead_of, outside))]
 
 
-def _state(sighting: Sighting) -> str:
-    if sighting.stopped is not None:
+def _state(snapshot: Snapshot) -> str:
+    if snapshot.stopped is not None:
         return "is stopped (SIGSTOP), and nothing continued it"
-    where = f"stands at {sighting.place}" if sighting.place else "does not say where it stands"
-    return f"{where}, and its child process {sighting.stopped_child} is stopped" if sighting.stopped_child else where
+    where = f"stands at {snapshot.location}" if snapshot.location else "does not say where it stands"
+    return f"{where}, and its child process {snapshot.stopped_child} is stopped" if snapshot.stopped_child else where

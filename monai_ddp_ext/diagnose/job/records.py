@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from monai_ddp_ext.diagnose.causes import is_peer_error
 from monai_ddp_ext.diagnose.job.frames import Frame, frames_in
-from monai_ddp_ext.diagnose.job.hangs import Sighting, Stall
+from monai_ddp_ext.diagnose.job.hangs import Snapshot, Stall
 
 _TRACEBACK = "Traceback (most recent call last):"
 _ERROR_LINE = re.compile(r"^[A-Za-z_][\w.<>]*(: |$)", re.MULTILINE)
@@ -79,7 +79,7 @@ class Raised:
         return earlier.handled if earlier and is_peer_error(earlier.own[-1].traceback) else earlier
 
     @cached_property
-    def is_echo(self) -> bool:
+    def is_secondary(self) -> bool:
         """It only shows that another rank died, or was raised while dealing with that."""
         return any(is_peer_error(link.traceback) for link in self.chain)
 
@@ -114,13 +114,13 @@ class WorkerRecord:
     error: Raised | None = None
     pending: Raised | None = None
     """An error that it was still handling when last asked."""
-    sighting: Sighting | None = None
+    snapshot: Snapshot | None = None
     stderr: str = ""
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "WorkerRecord":
         errors = {name: data[name] and Raised.from_dict(data[name]) for name in ("error", "pending")}
-        return cls(**{**data, **errors, "sighting": data["sighting"] and Sighting(**data["sighting"])})
+        return cls(**{**data, **errors, "snapshot": data["snapshot"] and Snapshot(**data["snapshot"])})
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class Outcome:
     endings: list[Ending]
     node: int = 0
     lost_nodes: list[int] = field(default_factory=list)
-    can_meet_again: bool = True
+    can_rendezvous_again: bool = True
     """Enough nodes are left for another attempt."""
 
     @classmethod

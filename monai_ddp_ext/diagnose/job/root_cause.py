@@ -10,7 +10,7 @@ from typing import Literal
 from monai_ddp_ext.compat.system import IS_WINDOWS
 from monai_ddp_ext.diagnose.causes import CAUSES, Cause, classify, is_peer_error
 from monai_ddp_ext.diagnose.job import hangs
-from monai_ddp_ext.diagnose.job.frames import frames_in, place
+from monai_ddp_ext.diagnose.job.frames import frames_in, location
 from monai_ddp_ext.diagnose.job.records import Outcome, Raised, WorkerRecord
 
 Status = Literal["failed", "stopped", "regrouped"]
@@ -99,7 +99,7 @@ def signal_name(number: int) -> str:
 def _candidates(record: WorkerRecord, outcome: Outcome) -> Iterator[_Candidate]:
     if error := record.error:
         verdict = _from_error(error, record)
-        if not error.is_echo:
+        if not error.is_secondary:
             weight = _weight(verdict)
         elif error.is_from_group and len(outcome.records) > 1:
             weight, verdict = _Weight.SECONDARY, Verdict.of("interconnect", None, error.own[-1].headline)
@@ -115,7 +115,7 @@ def _candidates(record: WorkerRecord, outcome: Outcome) -> Iterator[_Candidate]:
         else:
             verdict = _from_exit(record, tail)
             yield _weight(verdict), moment, verdict
-    elif record.pending and not record.pending.is_echo and _all_wait(outcome):
+    elif record.pending and not record.pending.is_secondary and _all_wait(outcome):
         # Ranks also do ordinary work inside `except` blocks, so this counts only if nobody else holds things up.
         yield _Weight.HELD_BACK, record.pending.time, _from_error(record.pending, record)
     elif (left := record.returned or (record.ended if not record.ended_by_us else None)) and _was_missed(outcome):
@@ -125,7 +125,7 @@ def _candidates(record: WorkerRecord, outcome: Outcome) -> Iterator[_Candidate]:
 
 def _all_wait(outcome: Outcome) -> bool:
     """Whether every rank that was still running its script was waiting in a collective call."""
-    running = [record.sighting for record in outcome.records if record.sighting and not record.returned]
+    running = [record.snapshot for record in outcome.records if record.snapshot and not record.returned]
     return bool(running) and all(each.may_be_waiting and each.stopped is None for each in running)
 
 
@@ -165,7 +165,7 @@ def _node_candidates(outcome: Outcome) -> Iterator[_Candidate]:
 
 def _from_snapshots(outcome: Outcome, weight: _Weight, verdict: Verdict) -> Verdict:
     """Only timeouts and broken connections were reported, so look at the ranks that reported nothing."""
-    silent = [record.sighting for record in outcome.records if record.sighting]
+    silent = [record.snapshot for record in outcome.records if record.snapshot]
     if verdict.cause == "hang" and silent:
         stall = hangs.awaited(silent)
         rank = stall.rank if stall.rank is not None else silent[0].rank
@@ -196,11 +196,11 @@ def _from_error(error: Raised, record: WorkerRecord) -> Verdict:
     lines = [link.headline]
     if innermost.text.startswith("SystemExit"):
         lines += [line for line in [_relevant_line(_stderr_tail(record))] if line not in innermost.text]
-    if where := place(link.original.frames):
+    if where := location(link.original.frames):
         lines.append(f"at {where}")
     verdict = Verdict.of(cause, record.rank, "\n".join(lines))
     is_transient = cause.name == "exception" and (
-        error.is_echo or any(_TRANSIENT.search(each.headline) for each in own)
+        error.is_secondary or any(_TRANSIENT.search(each.headline) for each in own)
     )
     return replace(verdict, transient=True) if is_transient else verdict
 
@@ -225,7 +225,7 @@ def _from_exit(record: WorkerRecord, tail: str) -> Verdict:
 
     dump = _FAULT_HANDLER.search(record.stderr) if number or code >= _WINDOWS_EXCEPTIONS else None
     frames = frames_in(dump[0]) if dump else []
-    at = f"\nat {where}" if (where := place(frames[::-1])) else ""
+    at = f"\nat {where}" if (where := location(frames[::-1])) else ""
     if name == "SIGBUS":
         # Other jobs share /dev/shm, and a mapped file on a file server gives the same signal.
         return replace(Verdict.of("shared_memory", record.rank, evidence + at), transient=True)

@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import IO
 
 from monai_ddp_ext.diagnose.job.frames import Frame, frames_in, is_in_collective
-from monai_ddp_ext.diagnose.job.hangs import Sighting
+from monai_ddp_ext.diagnose.job.hangs import Snapshot
 from monai_ddp_ext.diagnose.job.records import Raised, WorkerRecord
 from monai_ddp_ext.launch import processes, protocol
 from monai_ddp_ext.launch.agent.activity import Activity
@@ -157,12 +157,12 @@ class Child:
         """Restart the hang timers, after the agent itself was suspended."""
         self._progressed = self._worked = self._ran = time.monotonic()
 
-    def sighting(self, left: Sequence[dict[str, int]] = ()) -> Sighting:
+    def snapshot(self, left: Sequence[dict[str, int]] = ()) -> Snapshot:
         """`left` holds the `last_collectives` of other workers."""
         now = time.monotonic()
         outran = any(count > last.get(group, count) for last in left for group, count in self._collectives.items())
         is_unresponsive = not self.has_answered and now - self._answered > 0.4
-        return Sighting.at(
+        return Snapshot.at(
             self._frames if self._dumped or not is_unresponsive else [],
             rank=self.record.rank,
             without_progress=now - self._progressed,

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import IO, TYPE_CHECKING
 
 from monai_ddp_ext.diagnose.job import hangs
-from monai_ddp_ext.diagnose.job.hangs import Sighting
+from monai_ddp_ext.diagnose.job.hangs import Snapshot
 from monai_ddp_ext.diagnose.job.records import Ending, Outcome, WorkerRecord
 from monai_ddp_ext.launch import processes
 from monai_ddp_ext.launch.agent.activity import out_of_memory_kills
@@ -150,17 +150,17 @@ class Watch:
         return None
 
     def _judge(self) -> hangs.Stall | None:
-        own = [self._sighting(child) for child in self._running()]
-        self._nodes.publish(sightings=[asdict(sighting) for sighting in own])
+        own = [self._snapshot(child) for child in self._running()]
+        self._nodes.publish(snapshots=[asdict(snapshot) for snapshot in own])
         for state in self._nodes.others.values():
             if "ending" not in state:
-                if "sightings" not in state:
+                if "snapshots" not in state:
                     return None
-                own += [Sighting(**sighting) for sighting in state["sightings"]]
+                own += [Snapshot(**snapshot) for snapshot in state["snapshots"]]
         return hangs.judge(own, self._spec.hang_timeout)
 
-    def _sighting(self, child: Child) -> Sighting:
-        return child.sighting([other.last_collectives for other in self._children if other is not child])
+    def _snapshot(self, child: Child) -> Snapshot:
+        return child.snapshot([other.last_collectives for other in self._children if other is not child])
 
     def _collect_errors_and_stacks(self, ending: Ending) -> None:
         """Wait up to 3 s for the original error (peers only see "connection closed"), then record each stack."""
@@ -175,7 +175,7 @@ class Watch:
         for child in self._children:
             child.record.memory_ran_out = memory_ran_out
             if child.is_running and not child.has_failed:
-                child.record.sighting = self._sighting(child)
+                child.record.snapshot = self._snapshot(child)
 
     def _memory_ran_out(self) -> bool:
         """Whether the kernel recently killed a process for memory. It gives only a count, so poll this regularly."""
@@ -185,7 +185,7 @@ class Watch:
 
     def _knows_cause(self) -> bool:
         errors = [child.record.error for child in self._children if child.has_failed]
-        if any(error is None or not error.is_echo for error in errors):
+        if any(error is None or not error.is_secondary for error in errors):
             self._nodes.publish(knows_cause=True)
             return True
         all_have_reported = all(child.has_failed for child in self._running())
@@ -251,7 +251,7 @@ class Watch:
             [endings.get(node, Ending("followed")) for node in range(self._elastic.nodes)],
             self._elastic.node,
             lost,
-            can_meet_again=not gone or (enough and has_store),
+            can_rendezvous_again=not gone or (enough and has_store),
         )
 
     def _running(self) -> list[Child]:

@@ -100,7 +100,7 @@ def _print(error: BaseException) -> None:
         from monai_ddp_ext.diagnose.job.records import Raised
 
         raised = Raised.from_dict(stack_reporter.describe(error, with_source=False))
-        if raised.is_echo and raised.is_from_group and raised.handled is None:
+        if raised.is_secondary and raised.is_from_group and raised.handled is None:
             print(f"Worker {os.environ.get('RANK')} lost its connection to another worker.", file=sys.stderr)
             return
     sys.excepthook(type(error), error, error.__traceback__)

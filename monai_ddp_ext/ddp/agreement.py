@@ -12,7 +12,7 @@ from monai_ddp_ext.ddp.analysis.policy import Decision, decide, describe
 from monai_ddp_ext.ddp.analysis.usage import Fact, History, Step, Trait
 from monai_ddp_ext.ddp.contents import Contents
 from monai_ddp_ext.ddp.drift import DriftCheck
-from monai_ddp_ext.ddp.reducer.coordinator import Coordinator, Link, Plan
+from monai_ddp_ext.ddp.reducer.coordinator import BucketPlan, Coordinator, GroupLink
 
 logger = logging.getLogger(__name__)
 
@@ -39,14 +39,14 @@ class Record:
 
 
 class Agreement(Observer):
-    """An observer that shares what it saw."""
+    """An observer that exchanges its usage flags with the other ranks after each synchronised pass."""
 
-    def __init__(self, contents: Contents, record: Record, link: Link) -> None:
+    def __init__(self, contents: Contents, record: Record, link: GroupLink) -> None:
         super().__init__(contents.parameters, record.trainable)
         self.contents, self.record, self.link = contents, record, link
         self.drift = DriftCheck(self.names, self.parameters, link.control) if link.size > 1 else None
         self.shares_buffers = False
-        self.plan: Plan | None = None
+        self.plan: BucketPlan | None = None
         self.flags_changed = True
         self._flags = np.empty(0, np.int32)
         self._step: Step
@@ -87,15 +87,15 @@ class Agreement(Observer):
             self.drift.step(suspect=bool(step.traits & (Trait.SUSPECT | Trait.LATE)) and step.any(Fact.FRESH))
 
     def flush(self) -> list[int]:
-        """Start what need not wait for the other ranks' flags. Return the parameters to mark as stale."""
+        """Start the reductions that do not depend on other ranks' flags. Return the parameters to mark as stale."""
         return []
 
     @abstractmethod
     def complete(self, step: Step) -> None:
-        """Act on what all ranks did."""
+        """Finish the pass, given the combined usage flags of all ranks."""
 
     def share_buffers(self) -> None:
-        """Take rank 0's buffers. Done here, not before a forward pass, ranks may run any number of those."""
+        """Broadcast rank 0's buffers. Doing so after backward lets ranks run unequal numbers of forward passes."""
         # Through .data, since a retained graph may have saved a buffer and would refuse a new version of it.
         if self.shares_buffers and (buffers := [buffer.data for buffer in self.contents.buffers()]):
             dist._broadcast_coalesced(self.link.group, buffers, _BROADCAST_BYTES, 0)

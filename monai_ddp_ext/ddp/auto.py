@@ -13,12 +13,13 @@ from torch.autograd.graph import Node
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from monai_ddp_ext import patches
 from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.ddp.agreement import Agreement, Record
 from monai_ddp_ext.ddp.analysis.usage import Fact, Step, Trait
 from monai_ddp_ext.ddp.backward import conclude
 from monai_ddp_ext.ddp.contents import Contents
-from monai_ddp_ext.ddp.reducer.coordinator import Link
+from monai_ddp_ext.ddp.reducer.coordinator import GroupLink
 from monai_ddp_ext.ddp.reducer.reducer import Reducer
 from monai_ddp_ext.errors import UsageError
 
@@ -28,9 +29,9 @@ logger = logging.getLogger(__name__)
 class Averager(Agreement):
     """Averages at the end of a synchronised backward pass or, failing one, just before the optimizer's step."""
 
-    def __init__(self, contents: Contents, record: Record, link: Link, cap: int) -> None:
+    def __init__(self, contents: Contents, record: Record, link: GroupLink, cap: int) -> None:
         super().__init__(contents, record, link)
-        # Its collectives run in backward, so a plan would only be padded.
+        # SyncBatchNorm runs collectives inside backward, which rules out sending buckets early.
         may_overlap = not any(isinstance(layer, nn.SyncBatchNorm) for layer in contents.module.modules())
         self._reducer = Reducer(self.parameters, link, cap, may_overlap) if link.size > 1 else None
         self._never = [sys.maxsize] * len(self.names)
@@ -39,7 +40,7 @@ class Averager(Agreement):
         # Since the optimizer's last step:
         self._forwarded = False
         self._averaged = False
-        self._bypassed = False  # gradients came from a pass that never met the wrapper, and are still local
+        self._bypassed = False  # gradients came from a pass that bypassed the wrapper, and are still local
         if self._reducer:
             _watched().add(self)
 
@@ -61,7 +62,7 @@ class Averager(Agreement):
         self.thresholds = self._never
         if not (self._reducer and self.plan):
             return
-        # Another hook may yet edit the gradient through .data, which changes no version. By the next arrival it has.
+        # A later hook may edit the gradient through .data, which we cannot detect. So wait for the next gradient.
         unfinished = index if _has_other_hooks(self.parameters[index], self.accumulators[index]) else -1
         with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
             awaited = self._reducer.send_complete(self.counts, unfinished)
@@ -106,7 +107,7 @@ class Averager(Agreement):
         return any(id(parameter) in self._ids for group in optimizer.param_groups for parameter in group["params"])
 
     def catch_up(self) -> bool:
-        """Open a pass if other ranks may wait for one that never came here, as after a constant loss."""
+        """Start a late pass if backward never reached this rank's network (a constant loss): other ranks may wait."""
         if self._forwarded and (self._bypassed or not self._averaged):
             self.forget_failed_pass()
             self.started()
@@ -119,7 +120,7 @@ class Averager(Agreement):
         return False
 
     def stepped(self) -> None:
-        self._forwarded = self._averaged = self._bypassed = self.blind = False
+        self._forwarded = self._averaged = self._bypassed = self.output_hidden = False
         self.traits |= Trait.STEPPED
 
     def _warn_once(self, text: str) -> None:
@@ -130,14 +131,14 @@ class Averager(Agreement):
 
 def _has_other_hooks(parameter: nn.Parameter, accumulator: Node) -> bool:
     """Whether anyone else's hook runs when this parameter has its gradient."""
-    # Only a hook's handle leads to a node's table of hooks.
+    # A node's hooks can be listed only through a handle, so register a temporary one.
     with accumulator.register_hook(lambda *_: None) as handle:
         return len(handle.hooks_dict_ref() or ()) > 1 or len(parameter._post_accumulate_grad_hooks) > 1
 
 
 @functools.cache
 def _watched() -> "weakref.WeakSet[Averager]":
-    register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+    patches.install("average_before_step", register_optimizer_step_pre_hook, torch.compiler.disable(_before_step))
     return weakref.WeakSet()
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
+from monai_ddp_ext import patches
 from monai_ddp_ext.errors import DDPExtError, UsageError
 from monai_ddp_ext.variables import SERVER_MASK
 
@@ -23,7 +24,7 @@ def _in_training_process() -> bool:
 
 
 def remember_gpu_mask() -> None:
-    """In the server, keep its GPU mask for its training processes, in which it writes `gpus` over that mask."""
+    """In the server, save CUDA_VISIBLE_DEVICES: MONAI Label overwrites it with `gpus` in each training process."""
     if not _in_training_process():
         os.environ[SERVER_MASK] = json.dumps(os.environ.get(_MASK))
 
@@ -41,18 +42,18 @@ def reclaim_gpu_mask() -> str | None:
 
 @contextmanager
 def refusing_at_start() -> Iterator[None]:
-    """Have a server that cannot start end with our message alone, not with its own frames above it."""
+    """If the server cannot start because of a `UsageError`, print only the message, without a traceback."""
     try:
         yield
     except UsageError:
         if _main_module() == "monailabel.main":
-            sys.tracebacklimit = 0
+            patches.install("server_traceback", setattr, sys, "tracebacklimit", 0)
         raise
 
 
 @contextmanager
 def reporting_failure() -> Iterator[None]:
-    """Bring our message to whoever asked for the training."""
+    """Pass our error's message to the client that asked for the training."""
     try:
         yield
     except DDPExtError as failure:

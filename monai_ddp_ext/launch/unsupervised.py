@@ -38,7 +38,7 @@ _FLAGS_FOR_ONE_NODE = ("--standalone", "--nnodes=1", "--nnodes=1:1")
 
 
 class Unsupervised:
-    """Stands in for `AgentLink`."""
+    """Has the interface of `AgentLink`."""
 
     is_usable = True
 
@@ -48,7 +48,7 @@ class Unsupervised:
                 f"{', '.join(flags)} cannot be used without supervision ({why_unsupervised()}). Leave it out to train "
                 "on one worker, or use Linux or WSL 2."
             )
-        self._env, self._mark, self._stderr = env, uuid.uuid4().hex, b""
+        self._env, self._job_id, self._stderr = env, uuid.uuid4().hex, b""
         _say_what_is_missing()
 
     def run(self, job: Job, attempt: int, may_restart: bool, stop: StopRequests) -> Outcome:
@@ -70,20 +70,22 @@ class Unsupervised:
         record.ended, record.seconds = time.time(), round(time.monotonic() - started, 1)
         record.stderr = self._stderr.decode(errors="replace")
         ending = Ending("failed" if record.exit_code or record.error else "finished")
-        return Outcome([record], [Ending("stopped", stop.signal) if stop.signal else ending], can_meet_again=False)
+        return Outcome(
+            [record], [Ending("stopped", stop.signal) if stop.signal else ending], can_rendezvous_again=False
+        )
 
     def close(self) -> None:
-        processes.kill_all(lambda: processes.marked(self._mark))
+        processes.kill_all(lambda: processes.of_job(self._job_id))
 
     def _environment(self, job: Job, messages: Path) -> dict[str, str]:
         with socket.create_server((_LOOPBACK, 0)) as probe:
             master = probe.getsockname()
         env = {**self._env, **job.placement.environment(0, job.show_spare_gpus)}
-        env |= worker_variables(NodeRanks(), master, self._mark, attempt=0, max_restarts=0)[0]
+        env |= worker_variables(NodeRanks(), master, self._job_id, attempt=0, max_restarts=0)[0]
         if env.get(MASK) == "":
-            env[MASK] = "-1"  # Windows takes an empty variable for none.
+            env[MASK] = "-1"  # On Windows an empty variable counts as unset.
         return env | {
-            JOB_MARK: f"{env.get(JOB_MARK, '')} {self._mark}".strip(),
+            JOB_MARK: f"{env.get(JOB_MARK, '')} {self._job_id}".strip(),
             MESSAGE_FILE: str(messages),
             PARENT: str(os.getpid()),
             "TORCHELASTIC_USE_AGENT_STORE": "False",
@@ -115,7 +117,7 @@ class Unsupervised:
 def _take(record: WorkerRecord, message: protocol.Message) -> None:
     if message["kind"] == "error":
         record.error = Raised.from_dict(message["error"])
-    elif message["kind"] == "beat":
+    elif message["kind"] == "heartbeat":
         record.phase, record.beats = message["phase"], message["count"]
 
 
@@ -129,7 +131,7 @@ def _say_what_is_missing() -> None:
 
 
 def end_with_parent() -> None:
-    """In the worker. An orphan would go on writing to a folder whose lock has been freed."""
+    """Make this worker exit when its parent does. An orphan would keep writing to a folder that is no longer locked."""
     parent = psutil.Process(int(os.environ.pop(PARENT)))
 
     def watch() -> None:

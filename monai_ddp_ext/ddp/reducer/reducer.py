@@ -3,9 +3,9 @@
 Its plan, and what it reduces again, follow only from usage flags that all ranks have exchanged, so their collectives
 always pair up.
 
-A sum's rounding depends on where a number lies in its bucket. So the bucket that counts is always a fixed group's
-parameters that are used in this very step, and one sent on a wrong guess is thrown away. What has been learned then
-decides when a bucket leaves, never a bit of the result, and a resumed training repeats an unbroken one.
+A sum's rounding depends on a value's position in its bucket. So a result always comes from a bucket that holds
+exactly the parameters of a fixed group that this step used, and a mispredicted bucket is discarded. Earlier steps thus
+affect only when a bucket is sent, never the result, and a resumed training matches an uninterrupted one bit for bit.
 """
 
 import weakref
@@ -18,7 +18,7 @@ from torch import nn
 
 from monai_ddp_ext.ddp.analysis.usage import Fact, Step, Trait
 from monai_ddp_ext.ddp.reducer.buckets import Bucket, average_sparse, partition
-from monai_ddp_ext.ddp.reducer.coordinator import Link, Plan, watch_other_collectives
+from monai_ddp_ext.ddp.reducer.coordinator import BucketPlan, GroupLink, watch_other_collectives
 
 _LONGEST_REQUIRED_STREAK = 64
 
@@ -32,11 +32,11 @@ class _Group:
 
 
 class Reducer:
-    def __init__(self, parameters: Sequence[nn.Parameter], link: Link, cap: int, may_overlap: bool) -> None:
+    def __init__(self, parameters: Sequence[nn.Parameter], link: GroupLink, cap: int, may_overlap: bool) -> None:
         self._parameters, self._link = parameters, link
         self._groups = [_Group(np.array(members)) for members in reversed(partition(parameters, cap))]
         self._overlaps = may_overlap and len(self._groups) > 1 and watch_other_collectives()
-        self.plan: Plan | None = None
+        self.plan: BucketPlan | None = None
         self.expected = [1] * len(parameters)  # gradients in one pass; re-entrant checkpointing can give several
         self._awaited: dict[Bucket, list[int]] = {}  # each planned bucket's members, the last to arrive first
         self._needed: list[Bucket] = []
@@ -57,7 +57,7 @@ class Reducer:
         return None
 
     def flush(self, counts: list[int]) -> list[int]:
-        """Send the rest of the plan. Return the parameters whose bucket left too early."""
+        """Send the rest of the plan. Return the parameters whose gradients changed after their bucket was sent."""
         stale = [
             index
             for bucket in (self.plan.buckets if self.plan else ())
@@ -121,4 +121,4 @@ class Reducer:
             position = step.positions.tolist().__getitem__
             self._awaited = {bucket: sorted(bucket.members, key=position, reverse=True) for bucket in trusted}
             trusted.sort(key=lambda bucket: position(self._awaited[bucket][0]))
-            self.plan = Plan(trusted, weakref.ref(self._link.group)) if trusted else None
+            self.plan = BucketPlan(trusted, weakref.ref(self._link.group)) if trusted else None

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from monai_ddp_ext.diagnose.causes import is_peer_error
 from monai_ddp_ext.diagnose.job.frames import Frame, frames_in
-from monai_ddp_ext.diagnose.job.hangs import Sighting, Stall
+from monai_ddp_ext.diagnose.job.hangs import Snapshot, Stall
 
 _TRACEBACK = "Traceback (most recent call last):"
 _ERROR_LINE = re.compile(r"^[A-Za-z_][\w.<>]*(: |$)", re.MULTILINE)
@@ -16,22 +16,22 @@ _FROM_GROUP = re.compile(r"(RuntimeError|torch\.distributed\.\w+): (?!DataLoader
 
 
 @dataclass(frozen=True)
-class Link:
-    """One exception in a chain. `link` says how the one before leads to it."""
+class ChainedError:
+    """One exception in a chain. `link` says how it is attached to the previous one: as `__cause__` or `__context__`."""
 
     link: Literal["raised", "cause", "context"]
     text: str
     frames: list[Frame] = field(default_factory=list)
 
     @property
-    def original(self) -> "Link":
+    def original(self) -> "ChainedError":
         """An error from a data loader or `mp.spawn` only quotes the traceback of the real one."""
         first = self.text.partition("The above exception was the direct cause")[0]
         _, found, quoted = first.rpartition(_TRACEBACK)
         error = _ERROR_LINE.search(quoted.lstrip("\n")) if found else None
         if error is None:
             return self
-        return Link(self.link, error.string[error.start() :].strip(), frames_in(quoted) or self.frames)
+        return ChainedError(self.link, error.string[error.start() :].strip(), frames_in(quoted) or self.frames)
 
     @property
     def headline(self) -> str:
@@ -50,18 +50,19 @@ class Raised:
     """A Python error with those behind it, outermost first."""
 
     time: float
-    chain: list[Link]
+    chain: list[ChainedError]
     traceback: str = ""
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Raised":
         chain = [
-            Link(each["link"], each["text"], [Frame(*frame) for frame in each["frames"]]) for each in data["chain"]
+            ChainedError(each["link"], each["text"], [Frame(*frame) for frame in each["frames"]])
+            for each in data["chain"]
         ]
         return cls(data["time"], chain, data["traceback"])
 
     @property
-    def own(self) -> list[Link]:
+    def own(self) -> list[ChainedError]:
         """The error and what it wraps. A `sys.exit(1)` in an `except` block wraps the error that was caught."""
         links = self.chain[:1]
         for link in self.chain[1:]:
@@ -72,19 +73,19 @@ class Raised:
 
     @property
     def handled(self) -> "Raised | None":
-        """The error that was being handled when this one was raised, unless that is an echo too."""
+        """The error that was being handled when this one was raised, skipping secondary failures."""
         rest = self.chain[len(self.own) :]
         earlier = Raised(self.time, rest, self.traceback) if rest else None
         return earlier.handled if earlier and is_peer_error(earlier.own[-1].traceback) else earlier
 
     @cached_property
-    def is_echo(self) -> bool:
+    def is_secondary(self) -> bool:
         """It only shows that another rank died, or was raised while dealing with that."""
         return any(is_peer_error(link.traceback) for link in self.chain)
 
     @property
     def is_from_group(self) -> bool:
-        """A connection to a data loader or a server can break in the same words as one to another rank."""
+        """Whether the process group raised it. A broken connection to a loader or a server has the same message."""
         return any(_FROM_GROUP.match(link.text) for link in self.chain)
 
 
@@ -98,6 +99,7 @@ class WorkerRecord:
     pid: int | None = None
     phase: str | None = None
     beats: int = 0
+    """How many heartbeats it sent. `report.json` has this name."""
     seconds: float | None = None
     returned: float | None = None
     """When its script returned or raised. Like `ended`, in seconds since 1970."""
@@ -112,13 +114,13 @@ class WorkerRecord:
     error: Raised | None = None
     pending: Raised | None = None
     """An error that it was still handling when last asked."""
-    sighting: Sighting | None = None
+    snapshot: Snapshot | None = None
     stderr: str = ""
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "WorkerRecord":
         errors = {name: data[name] and Raised.from_dict(data[name]) for name in ("error", "pending")}
-        return cls(**{**data, **errors, "sighting": data["sighting"] and Sighting(**data["sighting"])})
+        return cls(**{**data, **errors, "snapshot": data["snapshot"] and Snapshot(**data["snapshot"])})
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,7 @@ class Outcome:
     endings: list[Ending]
     node: int = 0
     lost_nodes: list[int] = field(default_factory=list)
-    can_meet_again: bool = True
+    can_rendezvous_again: bool = True
     """Enough nodes are left for another attempt."""
 
     @classmethod

@@ -5,16 +5,16 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
-from monai_ddp_ext.diagnose.logs.lines import Line, Place
+from monai_ddp_ext.diagnose.logs.lines import Line, Position
 from monai_ddp_ext.diagnose.logs.patterns import (
-    ECHO,
     INTERRUPTED,
     LAUNCHER,
     NOT_CAUSES,
+    SECONDARY,
     WRAPPER,
-    Sign,
-    sign_of,
-    words_before,
+    ErrorPattern,
+    match_pattern,
+    text_before,
 )
 
 MAX_MESSAGE = 2000
@@ -35,10 +35,10 @@ class Weight(IntEnum):
 @dataclass(eq=False)
 class Error:
     message: str
-    place: Place
+    position: Position
     rank: int | None
     weight: Weight
-    sign: Sign | None
+    pattern: ErrorPattern | None
     progress: float
     """How much progress the log had shown before it."""
     untyped: bool = False
@@ -46,7 +46,7 @@ class Error:
 
     @property
     def cause(self) -> str:
-        return self.sign.cause if self.sign else "exception"
+        return self.pattern.cause if self.pattern else "exception"
 
     @property
     def specific(self) -> bool:
@@ -55,7 +55,7 @@ class Error:
 
 @dataclass
 class _Stream:
-    """Where one worker's output stands."""
+    """The parser's state for one worker's output."""
 
     traceback: Weight | None = None  # set while inside one
     frames: deque[str] = field(default_factory=lambda: deque(maxlen=60))
@@ -95,7 +95,7 @@ RECOVERY = re.compile(
     r"\b(retry(ing)?|trying again|skipping|skipped|falling back|fall(s)? back|ignoring|continuing|recovered)\b",
     re.IGNORECASE,
 )
-# Matching every sign against a line is slow, so a line without a type must first have one of these.
+# Matching every pattern against a line is slow, so a line without a type must first have one of these.
 _SUSPECT = re.compile(
     r"error|memory|oom|expected|tensors|twice|graph|nccl|cuda|time|space|quota|lock|malformed|in use|peer|bootstrapping"
     r"|receive grad|assertion|xid|bus|is nan|filesystem|gpu|terminate|not used|batch data|start a new"
@@ -118,7 +118,7 @@ class ErrorReader:
         return next((stream.frames[-1] for stream in unfinished), None)
 
     def read(self, line: Line) -> bool:
-        """Whether the line is part of an error, and so says nothing else."""
+        """Parse a line. Return whether it is part of an error, in which case no other reader needs it."""
         if line.rank not in self._streams:
             if len(self._streams) > 10_000:
                 self._streams.clear()
@@ -157,7 +157,7 @@ class ErrorReader:
         return True
 
     def _rest(self, line: Line, stream: _Stream, rest: str) -> bool:
-        self.read(Line(line.place, rest, "", line.rank))
+        self.read(Line(line.position, rest, "", line.rank))
         return True
 
     def _error(self, line: Line, stream: _Stream) -> bool:
@@ -220,11 +220,16 @@ class ErrorReader:
         if not (empty or wrapped or "nccl" in so_far.lower() or error.cause == "unused_parameters"):
             return False
         for joined in (f"{so_far} {body[:MAX_MESSAGE]}", so_far + body[:MAX_MESSAGE]):
-            sign = sign_of(joined)
-            if sign and sign != error.sign and sign.where is None and sign.cause not in (WRAPPER, LAUNCHER):
-                if wrapped and "nccl" not in so_far.lower() and sign_of(body[:MAX_MESSAGE]):
+            pattern = match_pattern(joined)
+            if (
+                pattern
+                and pattern != error.pattern
+                and pattern.where is None
+                and pattern.cause not in (WRAPPER, LAUNCHER)
+            ):
+                if wrapped and "nccl" not in so_far.lower() and match_pattern(body[:MAX_MESSAGE]):
                     return False
-                error.message, error.sign = joined, sign
+                error.message, error.pattern = joined, pattern
                 return True
         if (so_far.endswith(":") and error.cause != LAUNCHER) or body.startswith(("nccl", "Last error")):
             error.message = f"{so_far} {body[:MAX_MESSAGE]}"
@@ -236,13 +241,13 @@ class ErrorReader:
         routine = level in ("D", "W") or (level == "I" and stream.traceback is None and "NCCL WARN" not in body)
         if routine or not _SUSPECT.search(body.lower()) or "NCCL INFO" in body:
             return False
-        sign = sign_of(body)
-        if sign is None or sign.cause in (WRAPPER, LAUNCHER, INTERRUPTED, "exception") or RECOVERY.search(body):
+        pattern = match_pattern(body)
+        if pattern is None or pattern.cause in (WRAPPER, LAUNCHER, INTERRUPTED, "exception") or RECOVERY.search(body):
             return False
-        before = words_before(sign, body)
+        before = text_before(pattern, body)
         native = re.search(r"NCCL WARN|\[E\d* |^\[?[\d.: -]*(slurmstepd|srun)|kernel:|\.cu:\d+", body)
         if native:
-            if "NCCL WARN" in body and sign.cause in ("interconnect", "port_in_use"):
+            if "NCCL WARN" in body and pattern.cause in ("interconnect", "port_in_use"):
                 return False  # NCCL tries other routes, and raises an error if none works.
         elif level != "E" and (_WARNING.search(before) or _HEDGE.search(before)):
             return False
@@ -258,7 +263,7 @@ class ErrorReader:
         rank = self.rank if line.rank is None else line.rank
         if rank is None and (own := re.search(r"\[(?:PG [^\]]*)?Rank (\d+)\]", message)):
             rank = int(own[1])
-        error = Error(message, line.place, rank, weight, sign_of(message, frames), self.progress, untyped)
+        error = Error(message, line.position, rank, weight, match_pattern(message, frames), self.progress, untyped)
         if not untyped:
             self._absorb_notices(error)
         inner, link, stream.link = stream.last, stream.link, None
@@ -268,7 +273,7 @@ class ErrorReader:
             self.errors.append(error)
         if len(self.errors) > MAX_ERRORS:
             del self.errors[MAX_ERRORS // 4]
-        # The traceback that a wrapper quotes is as deadly as the wrapper.
+        # A traceback that this error quotes next gets the same weight.
         quotes = re.search(r"Caught \w+ in |ProcessRaised", message)
         stream.last, stream.more, stream.announced = error, 8, error.weight if quotes else None
 
@@ -304,7 +309,7 @@ def _merge(inner: Error, outer: Error, link: str) -> Error:
     """Of two chained errors the inner one is the cause, unless it was an ordinary one that the code expected."""
     expected = link == "During" and inner.cause == "exception" and outer.cause not in NOT_CAUSES
     vague = inner.cause in (WRAPPER, LAUNCHER) and outer.cause != LAUNCHER
-    if expected or vague or (outer.specific and not inner.specific and (inner.cause != ECHO or link == "direct")):
-        inner.message, inner.sign, inner.place = outer.message, outer.sign, outer.place
+    if expected or vague or (outer.specific and not inner.specific and (inner.cause != SECONDARY or link == "direct")):
+        inner.message, inner.pattern, inner.position = outer.message, outer.pattern, outer.position
     inner.weight, inner.progress = max(inner.weight, outer.weight), outer.progress
     return inner

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from monai_ddp_ext.diagnose.logs.errors import RECOVERY, ErrorReader, Weight
 from monai_ddp_ext.diagnose.logs.exits import ExitReader
-from monai_ddp_ext.diagnose.logs.lines import Line, Place
+from monai_ddp_ext.diagnose.logs.lines import Line, Position
 from monai_ddp_ext.diagnose.logs.patterns import INTERRUPTED
 
 _STEP = re.compile(r"(?<!job )\b(?:epoch|iter(?:ation)?|step)\b\W{0,3}\d|^\d+/\d+, train_loss")
@@ -27,9 +27,9 @@ _SKIPPED_RUN = "`dataloader` is empty or the specified `epoch_length` is 0"
 
 
 @dataclass
-class Mark:
+class Occurrence:
     text: str
-    place: Place
+    position: Position
     rank: int | None
     progress: float
 
@@ -38,12 +38,12 @@ class JobLog:
     def __init__(self) -> None:
         self.reader = ErrorReader()
         self.endings = ExitReader()
-        self.finish: Mark | None = None
+        self.finish: Occurrence | None = None
         self.done = False
-        """MONAI Label's status of the task, which stands before its log."""
-        self.nan: Mark | None = None
+        """MONAI Label reported the task as DONE. That status comes before the task's log."""
+        self.nan: Occurrence | None = None
         """The first of the NaN losses with which the log ends."""
-        self.skipped_run: Mark | None = None
+        self.skipped_run: Occurrence | None = None
         """MONAI's warning that a worker has no cases."""
 
     @property
@@ -58,13 +58,13 @@ class JobLog:
         if self.done and not errors and not self.endings.exits:
             return True
         if self.endings.succeeded and not self.endings.exits and all(e.weight < Weight.FATAL for e in errors):
-            return all(error.place < self.endings.succeeded for error in errors if error.cause != INTERRUPTED)
+            return all(error.position < self.endings.succeeded for error in errors if error.cause != INTERRUPTED)
         if self.finish is None:
             return False
         # MONAI Label and many job scripts print "finished" after a crash too, so training must have gone on.
         deadly = [error.progress for error in errors if error.weight >= Weight.UNCAUGHT]
         deadly += [ended.progress for ended in (*self.endings.exits, self.endings.stopped) if ended]
-        return all(error.place < self.finish.place for error in errors) and all(
+        return all(error.position < self.finish.position for error in errors) and all(
             self.finish.progress - progress >= 1 for progress in deadly
         )
 
@@ -82,22 +82,22 @@ class JobLog:
 
     def _routine(self, line: Line) -> None:
         words = line.body.lower()
-        mark = Mark(line.body[-300:], line.place, line.rank, self.progress)
+        occurrence = Occurrence(line.body[-300:], line.position, line.rank, self.progress)
         stepped = _STEP.search(words)
         if "%|" in words:
             self.reader.progress += 0.25  # A progress bar draws itself once more as its process dies.
         elif stepped or RECOVERY.search(words):
             self.reader.progress += 1
         if "loss" in words and (loss := _LOSS.search(words)):
-            self.nan = (self.nan or mark) if loss[1] and not RECOVERY.search(words) else None
+            self.nan = (self.nan or occurrence) if loss[1] and not RECOVERY.search(words) else None
             if stepped:
                 self.finish = self.endings.succeeded = None
         elif "contains nan or inf. stop training" in words:
-            self.nan = self.nan or mark
+            self.nan = self.nan or occurrence
         final = ("finish" in words or "complet" in words or "done" in words) and _FINISH.search(words)
         if final and not _NOT_THE_END.search(line.prefix.lower() + words):
-            self.finish = mark
+            self.finish = occurrence
         if "DONE" in line.body and re.search(r"status\W+DONE\b", line.body):
             self.done = True
         elif _SKIPPED_RUN in line.body:
-            self.skipped_run = mark
+            self.skipped_run = occurrence

@@ -56,8 +56,8 @@ _LEVEL = re.compile(
 )
 
 
-class Place(NamedTuple):
-    """Where a printed line stands. Many share a line of the file if they were saved escaped, or end in CR."""
+class Position(NamedTuple):
+    """A printed line's position. Several share one line of the file if they were saved escaped, or end in CR."""
 
     order: int
     number: int
@@ -65,7 +65,7 @@ class Place(NamedTuple):
 
 @dataclass(slots=True)
 class Line:
-    place: Place
+    position: Position
     body: str
     """What the program printed, without what loggers, launchers and CI put before it."""
     prefix: str
@@ -92,7 +92,7 @@ def lines_of(text: str, first: int = 1, order: Iterator[int] | None = None) -> I
                 if named := _RANK.search(prefix):
                     rank = int(named[named.lastindex or 0])
                 if body := part[len(prefix) :].rstrip():
-                    yield Line(Place(next(order), number), body, prefix, rank, _level(prefix))
+                    yield Line(Position(next(order), number), body, prefix, rank, _level(prefix))
 
 
 def _level(prefix: str) -> str:
@@ -106,7 +106,9 @@ def _blocks(stream: TextIO) -> Iterator[str]:
     while chunk := stream.read(BLOCK):
         # A crash leaves runs of NUL in a file, and PowerShell puts one after each letter.
         text = rest + chunk.replace("\0", "")
-        ends = (at + len(mark) for mark in ("\n", "\r", "\\n", " ") if (at := text.rfind(mark, -BLOCK)) >= 0)
+        ends = (
+            at + len(separator) for separator in ("\n", "\r", "\\n", " ") if (at := text.rfind(separator, -BLOCK)) >= 0
+        )
         end = 0 if len(text) < BLOCK else next(ends, len(text))
         rest = text[end:]
         if end:

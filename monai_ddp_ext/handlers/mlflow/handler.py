@@ -32,7 +32,31 @@ class MLFlowHandler(StockHandler):
     store that is locked, full or down costs one warning. Handlers with the same store, experiment and run name share
     one run, which ends with the outermost engine, as FINISHED, FAILED or KILLED.
 
-    Example:
+    Args:
+        tracking_uri: a path or tracking URI. The default, and whether `MLFLOW_TRACKING_URI` overrides it, are those of
+            the installed MONAI's handler.
+        iteration_log, epoch_log: whether to log after each iteration or epoch, or an Ignite event filter.
+        epoch_logger, iteration_logger: called with the engine on rank 0, in place of the default logging.
+        dataset_logger: called with `dataset_dict`, in place of the default logging.
+        dataset_dict: the datasets to record, by name.
+        dataset_keys: the keys of a case that name its files.
+        output_transform: from `engine.state.output` to the loss, or to a dict of values.
+        global_epoch_transform: from the engine's epoch to the step of its metrics.
+        state_attributes: attributes of `engine.state` to log after each epoch.
+        tag_name: the name of a loss that is a single value.
+        experiment_name: the experiment, which is created if it does not exist.
+        run_name: the run's name. An old run of that name is not continued.
+        experiment_param: parameters to log at the start.
+        artifacts: files or folders to upload when the engine completes.
+        optimizer_param_names: entries of each parameter group to log with the loss.
+        close_on_complete: end the run when the outermost engine ends. Otherwise it ends at `close()` or at exit.
+        artifact_location: where a new experiment keeps its artifacts.
+        log_system_metrics: also log the use of CPU, memory, disk, network and GPUs.
+        system_metrics_sampling_interval: seconds between samples; 10 by default.
+        system_metrics_samples_before_logging: samples for each logged point; 1 by default.
+
+    Example::
+
         MLFlowHandler("sqlite:///mlflow.db", output_transform=from_engine(["loss"], first=True),
                       close_on_complete=True).attach(trainer)
         MLFlowHandler("sqlite:///mlflow.db", iteration_log=False).attach(evaluator)
@@ -73,7 +97,7 @@ class MLFlowHandler(StockHandler):
                 raise UsageError(f"{name} must be a positive number, not {value}.")
         if not experiment_name:
             raise UsageError("experiment_name is empty. Give a name, or leave the argument out.")
-        self.tracking_uri = _settle_uri(tracking_uri)
+        self.tracking_uri = _choose_uri(tracking_uri)
         self.iteration_log = iteration_log
         self.epoch_log = epoch_log
         self.epoch_logger = epoch_logger
@@ -101,7 +125,7 @@ class MLFlowHandler(StockHandler):
         self._decision: object = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, such as a spawned loader worker gets, leaves the threads and the connection behind."""
+        """Leave out the threads and the connection, so that a spawned loader worker can get a copy."""
         return {key: value for key, value in vars(self).items() if key != "client"} | {"_shared": None}
 
     @cached_property
@@ -125,7 +149,7 @@ class MLFlowHandler(StockHandler):
         super().attach(engine)
         engine.add_event_handler(Events.EPOCH_STARTED, self._begin)
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._log_decision)
-        # Not EXCEPTION_RAISED: a handler there swallows the error or robs later ones of it, and may never be reached.
+        # Wrap `run`: a handler on EXCEPTION_RAISED would swallow the error or hide it from others, or never be called.
         engine.run = partial(self._watch, engine, engine.run)
 
     def start(self, engine: Engine) -> None:
@@ -155,7 +179,7 @@ class MLFlowHandler(StockHandler):
             run.close()
 
     def state_dict(self) -> dict[str, Any]:
-        """Make all points so far safe from SIGKILL, and return the plain values that name the run."""
+        """Write all points so far to the spool, and return the plain values that identify the run."""
         run = self._open_run() or (self._shared if self._shared and self._shared.has_begun else None)
         return run.state_dict() if run else {}
 
@@ -174,7 +198,7 @@ class MLFlowHandler(StockHandler):
         return self._open_run()
 
     def _watch(self, engine: Engine, stock_run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Stand in for `engine.run`, to see which engine is outermost and how it ends."""
+        """Wraps `engine.run`, to see which engine is outermost and how it ends."""
         run = self._join()
         if run is None:
             return stock_run(*args, **kwargs)
@@ -210,7 +234,7 @@ class MLFlowHandler(StockHandler):
                     self._guarded(self._default_dataset_log, self.dataset_dict)
 
     def _guarded(self, log: Callable[[Any], Any], argument: Any) -> None:
-        """Call a logger on rank 0. A user's own may call MLflow directly, and meet a store that is down."""
+        """Call a logger on rank 0. A custom one may call MLflow directly, and raise if the store is down."""
         if run := self._open_run():
             try:
                 log(argument)
@@ -264,7 +288,7 @@ def _can_log_datasets() -> bool:
     return monai_compat.DATASET_LOG.available() and mlflow_compat.DATASET_LOG.available()
 
 
-def _settle_uri(given: str | os.PathLike[str] | None) -> str:
+def _choose_uri(given: str | os.PathLike[str] | None) -> str:
     """The store that the installed MONAI's handler would choose."""
     uri = os.fspath(given or "").strip()
     if monai_compat.prefers_sqlite(StockHandler):

@@ -22,12 +22,12 @@ class ErrorStream:
     def tail(self) -> str:
         return self._kept.decode(errors="replace")
 
-    def finish(self, patience: float) -> str:
-        self._thread.join(patience)
+    def finish(self, timeout: float) -> str:
+        self._thread.join(timeout)
         return self.tail()
 
     def _copy(self) -> None:
-        with suppress(OSError):  # how a terminal says that its last writer has gone
+        with suppress(OSError):  # a pseudo-terminal raises EIO when its last writer has closed
             while data := os.read(self._read_end, 2**16):
                 self._kept = (self._kept + data)[-_KEPT_BYTES:]
                 with suppress(OSError):  # a full disk or a closed pipe on our side must not block the worker

@@ -18,7 +18,7 @@ _count, _phase, _next_message = 0, "", 0.0
 def heartbeat(phase: str) -> None:
     """Report progress, once a step, in a phase such as "train", "validate" or "save". Does nothing unsupervised.
 
-    After the phase "done", no more beats are expected.
+    After the phase "done", no more heartbeats are expected.
     """
     global _count, _phase, _next_message
     _count += 1
@@ -26,7 +26,7 @@ def heartbeat(phase: str) -> None:
     if now >= _next_message or phase != _phase:
         is_new, _phase, _next_message = phase != _phase, phase, now + _SECONDS_BETWEEN_MESSAGES
         if end := supervisor() or (message_file() if is_new else None):
-            protocol.post(end, kind="beat", phase=str(phase), count=_count)
+            protocol.post(end, kind="heartbeat", phase=str(phase), count=_count)
 
 
 def attempt() -> int:

@@ -1,4 +1,4 @@
-"""Inside a worker: say where it stands when the agent asks, and describe the error that ends it."""
+"""Inside a worker: report its stack when the agent asks, and describe the error that ends it."""
 
 import faulthandler
 import signal
@@ -11,6 +11,7 @@ from contextlib import suppress
 from types import FrameType, TracebackType
 from typing import Any
 
+from monai_ddp_ext import patches
 from monai_ddp_ext.compat.torch import has_unfinished_collective
 from monai_ddp_ext.launch import protocol
 
@@ -25,13 +26,13 @@ def stack_signal() -> int:
 
 
 def start(end: socket.socket) -> None:
-    faulthandler.register(stack_signal(), 2, all_threads=False)
-    threading.Thread(target=_answer, args=(end,), name="monai-ddp witness", daemon=True).start()
+    patches.install("stack_signal", faulthandler.register, stack_signal(), 2, all_threads=False)
+    threading.Thread(target=_answer, args=(end,), name="monai-ddp stack reporter", daemon=True).start()
     protocol.post(end, kind="ready")
 
 
 def _answer(end: socket.socket) -> None:
-    """Costs nothing until asked, and reads no file: the agent would take that for the script's own work."""
+    """Answer the agent's requests. This must read no file: the agent would count that I/O as the script's work."""
     main = threading.main_thread().ident or 0
     with suppress(OSError):
         while end.recv(64):
@@ -44,7 +45,7 @@ def _answer(end: socket.socket) -> None:
             # A daemon thread that is inside torch when the interpreter shuts down aborts the process.
             is_alive = threading.main_thread().is_alive()
             counts, unfinished = (collectives(), has_unfinished_collective()) if is_alive else ({}, None)
-            protocol.post(end, kind="stand", frames=frames, collectives=counts, unfinished=unfinished, pending=pending)
+            protocol.post(end, kind="stack", frames=frames, collectives=counts, unfinished=unfinished, pending=pending)
 
 
 def _frames(frame: FrameType | None) -> list[tuple[str, int, str]]:
@@ -63,7 +64,7 @@ def collectives() -> dict[str, int]:
 
 
 def describe(error: BaseException, with_source: bool = True) -> dict[str, Any]:
-    """The error and those behind it, outermost first, in the form of `diagnose.records.Raised`."""
+    """The error and its chain, outermost first, in the form of `diagnose.job.records.Raised`."""
     chain: list[dict[str, Any]] = []
     link, current = "raised", error
     while len(chain) < _MOST_LINKS:

@@ -10,8 +10,8 @@ QUIET_SECONDS = 2.0
 _POLL_SECONDS = 0.02
 
 
-class Patience:
-    """Waits for fresh files. Files age together, so one scan waits about `QUIET_SECONDS` however many there are."""
+class ChangeWatcher:
+    """Waits to see if recently written files change. The waits overlap: about `QUIET_SECONDS` for a whole scan."""
 
     def __init__(self) -> None:
         self._began = time.time()
@@ -41,14 +41,14 @@ def has_writer(descriptor: int) -> bool:
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except BlockingIOError:
-        return _leases_tell(descriptor)
+        return _leases_are_reliable(descriptor)
     except OSError:
         pass
     return False
 
 
-def _leases_tell(descriptor: int) -> bool:
-    """Network file systems refuse leases for reasons of their own."""
+def _leases_are_reliable(descriptor: int) -> bool:
+    """False on network file systems, which also refuse leases on files that have no writer."""
     import psutil
 
     path = os.readlink(f"/proc/self/fd/{descriptor}")

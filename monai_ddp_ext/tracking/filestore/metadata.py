@@ -24,7 +24,7 @@ class Document:
         self.line: int | None = None
         self.lost: list[str] = []
         self.corrected: dict[str, tuple[str, str]] = {}
-        self.hopeless = False
+        self.unrecoverable = False
         self.fields = self._read(raw)
 
     def _read(self, raw: bytes | None) -> dict[str, Any]:
@@ -35,7 +35,7 @@ class Document:
         # MLflow sorts the fields and ends the last line. An editor need do neither.
         if not raw.endswith((b"\n", b"\r")) and (fields is None or list(fields)[:-1] == sorted(list(fields)[:-1])):
             self.problem, self.line = "the file ends in mid-line", raw.count(b"\n") + 1
-            # These come last. Part of a name is worth more than none.
+            # MLflow writes these fields last. Keep a truncated name rather than none.
             if fields is not None and raw.rpartition(b"\n")[2].startswith((b"name:", b"user_id:")):
                 return fields
             raw = raw[: raw.rfind(b"\n") + 1]
@@ -54,7 +54,7 @@ class Document:
 
     @property
     def broken(self) -> bool:
-        return bool(self.problem or self.lost or self.hopeless)
+        return bool(self.problem or self.lost or self.unrecoverable)
 
     def need(self, key: str, test: Test, rebuild: Any) -> None:
         """Rebuild a field that is absent or fails `test`. `rebuild` is the value, or a function that gives it."""
@@ -73,12 +73,12 @@ class Document:
         if key in self.fields or self.broken:
             self.need(key, test, rebuild)
 
-    def insist(self, key: str, test: Test) -> None:
-        """Without this field the record means nothing."""
-        self.hopeless = self.hopeless or not test(self.fields.get(key))
+    def require(self, key: str, test: Test) -> None:
+        """Mark the record as unrecoverable if this field fails `test`."""
+        self.unrecoverable = self.unrecoverable or not test(self.fields.get(key))
 
     def pin(self, key: str, value: str | int, either_type: bool = False) -> None:
-        """A field that the folder's name or place dictates."""
+        """Set a field to the value that the folder's name or location dictates."""
         if key not in self.fields:
             self.need(key, is_text, value)
         elif self.fields[key] != value and not (either_type and str(self.fields[key]) == str(value)):

@@ -20,7 +20,7 @@ from monai_ddp_ext.tracking.filestore.layout import Location, local_path, subfol
 
 FORMAT = 1
 JOURNAL = "journal.jsonl"
-Entry = dict[str, Any]
+JournalEntry = dict[str, Any]
 
 
 class Session:
@@ -28,7 +28,7 @@ class Session:
 
     def __init__(self, folder: Path, root: Path) -> None:
         self.folder, self.root = folder, root
-        self.entries: list[Entry] = []
+        self.entries: list[JournalEntry] = []
         self._ends = [0]
         with suppress(FileNotFoundError), (folder / JOURNAL).open("rb") as journal:
             for line in journal:
@@ -37,7 +37,7 @@ class Session:
                 self.entries.append(self._parse(line))
                 self._ends.append(self._ends[-1] + len(line))
 
-    def _parse(self, line: bytes) -> Entry:
+    def _parse(self, line: bytes) -> JournalEntry:
         journal = self.folder / JOURNAL
         try:
             entry = json.loads(line)
@@ -59,14 +59,14 @@ class Session:
         )
 
     @property
-    def changes(self) -> list[Entry]:
+    def changes(self) -> list[JournalEntry]:
         return [entry for entry in self.entries if entry["action"] not in ("begin", "carried", "done")]
 
     @property
     def finished(self) -> bool:
         return any(entry["action"] == "done" for entry in self.entries)
 
-    def saved(self, entry: Entry) -> Path:
+    def saved(self, entry: JournalEntry) -> Path:
         return self.folder / "files" / entry["path"]
 
     @property
@@ -80,7 +80,7 @@ class Session:
         # At the top of a store, MLflow skips files, and folders whose name ends like this.
         return self.root / f".monai-ddp-{self.entries[0]['id']}-{index}.trash"
 
-    def record(self, entry: Entry) -> None:
+    def record(self, entry: JournalEntry) -> None:
         line = json.dumps(entry).encode() + b"\n"
         with (self.folder / JOURNAL).open("ab") as journal:
             journal.truncate(self._ends[-1])
@@ -90,8 +90,8 @@ class Session:
         self.entries.append(entry)
         self._ends.append(self._ends[-1] + len(line))
 
-    def settle(self) -> None:
-        """After a kill or an error: strike out the last change if it was not made. Needs no free space."""
+    def roll_back_unfinished(self) -> None:
+        """After a kill or an error, remove the last change from the journal if it was not made. Needs no free space."""
         delete(self.staged)
         last, staged = self.entries[-1], self._staged(len(self.entries) - 1)
         if not self._was_made(last, staged):
@@ -102,7 +102,7 @@ class Session:
             os.truncate(self.folder / JOURNAL, self._ends[-1])
         delete(staged)
 
-    def _was_made(self, entry: Entry, staged: Path) -> bool:
+    def _was_made(self, entry: JournalEntry, staged: Path) -> bool:
         action, path = entry["action"], self.root / (entry.get("to") or entry.get("path") or "")
         if action in ("replace", "create"):
             return not os.path.lexists(staged)
@@ -115,7 +115,7 @@ class Session:
             return os.path.lexists(self.saved(entry))
         return action not in ("mkdir", "move") or os.path.lexists(path)
 
-    def copy_in(self, original: Path, entry: Entry) -> None:
+    def copy_in(self, original: Path, entry: JournalEntry) -> None:
         """Save an original from another file system. It appears whole or not at all."""
         delete(copy := self.folder / "copy.partial")
         duplicate(original, copy)
@@ -163,16 +163,16 @@ class Quarantine:
         except OSError:
             session.discard()
             raise
-        adopt(folder / JOURNAL, self.root)
+        inherit_permissions(folder / JOURNAL, self.root)
         sync_folder(folder)
         return session
 
     def recover(self) -> list[Session]:
-        """The sessions, with whatever a killed repair left in doubt decided. Call it under the lock."""
+        """The sessions, after rolling back any change that a killed repair left unfinished. Call it under the lock."""
         sessions = self.sessions()
         for session in sessions:
             if not session.finished:
-                session.settle()
+                session.roll_back_unfinished()
             if not session.changes:
                 session.discard()
         return [session for session in sessions if session.changes]
@@ -190,28 +190,28 @@ class Quarantine:
                     fcntl.flock(descriptor, fcntl.LOCK_EX)
             make_folder(self.folder, like=self.root)
             stack.enter_context(FileLock(self.folder / "lock", mode=self.root.stat().st_mode & 0o666 | 0o600))
-            adopt(self.folder / "lock", self.root)
+            inherit_permissions(self.folder / "lock", self.root)
             yield
 
 
 def make_folder(folder: Path, like: Path) -> None:
-    """Durably create a folder and its parents, for the same people as the folder `like`."""
+    """Durably create a folder and its parents, with the owner and permissions of the folder `like`."""
     if not folder.is_dir():
         make_folder(folder.parent, like)
         folder.mkdir(exist_ok=True)
-        adopt(folder, like)
+        inherit_permissions(folder, like)
         sync_folder(folder.parent)
 
 
-def adopt(path: Path, folder: Path) -> None:
+def inherit_permissions(path: Path, folder: Path) -> None:
     """Give something new the owner and permissions that suit `folder`, as far as we may."""
     model = folder.stat()
-    give(path, model)
+    copy_owner(path, model)
     with suppress(OSError):
         path.chmod(model.st_mode & 0o7777 | 0o700 if path.is_dir() else model.st_mode & 0o666 | 0o600)
 
 
-def give(path: Path, model: os.stat_result) -> None:
+def copy_owner(path: Path, model: os.stat_result) -> None:
     if hasattr(os, "chown"):
         for owner in (-1, model.st_uid):  # anyone may be able to set the group; only root can set the owner
             with suppress(OSError):
@@ -231,7 +231,7 @@ def duplicate(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
         with target.open("rb+") as written:
             os.fsync(written.fileno())
-    give(target, source.lstat())
+    copy_owner(target, source.lstat())
     shutil.copystat(source, target, follow_symlinks=False)
 
 

@@ -12,7 +12,7 @@ from monai_ddp_ext.errors import DDPExtError, UsageError
 from monai_ddp_ext.tracking.filestore.findings import printable
 from monai_ddp_ext.tracking.filestore.layout import Location, find_store
 from monai_ddp_ext.tracking.repair.changes import inside
-from monai_ddp_ext.tracking.repair.quarantine import Entry, Quarantine, Session, delete, digest, duplicate
+from monai_ddp_ext.tracking.repair.quarantine import JournalEntry, Quarantine, Session, delete, digest, duplicate
 
 _SHOWN = 10
 
@@ -31,9 +31,17 @@ class RestoreReport:
 def restore_store(store: Location, quarantine: Location | None = None) -> RestoreReport:
     """Put back, byte for byte, what the last repair changed. Each further call undoes the repair before.
 
+    Args:
+        store: the path or `file:` URI of an `mlruns` folder.
+        quarantine: the folder that the repair was given, if any.
+
     Raises:
         UsageError: `store` is not a file store, or there is no repair to undo.
         DDPExtError: a file has changed since the repair. Nothing is restored then.
+
+    Example::
+
+        print(restore_store("mlruns").restored)
     """
     root = find_store(store)
     keeper = Quarantine(root, quarantine)
@@ -49,7 +57,7 @@ def restore_store(store: Location, quarantine: Location | None = None) -> Restor
                 raise nothing
             _refuse_changed(root, sessions)
             for session in sessions:
-                if not session.finished:  # or the next call would doubt the last change again
+                if not session.finished:  # or the next call would roll back its last change
                     session.record({"action": "done", "continued": session is not sessions[0]})
             for session in sessions:
                 for entry in reversed(session.changes):
@@ -71,7 +79,7 @@ def _last_repair(sessions: list[Session]) -> list[Session]:
 
 
 def _refuse_changed(root: Path, sessions: list[Session]) -> None:
-    """Rehearse the undoing. A restore that was itself killed has left some files as they were before the repair."""
+    """Simulate the restore, and raise if it would lose data. A killed restore may have put some files back already."""
     moves: list[tuple[Path, Path]] = []
     undone: dict[Path, Path | None] = {}
     problems = []
@@ -112,7 +120,7 @@ def _refuse_changed(root: Path, sessions: list[Session]) -> None:
         raise DDPExtError("\n".join([opening, *problems[:_SHOWN], *more, closing]))
 
 
-def _conflict(entry: Entry, current: Path | None, saved: Path) -> str | None:
+def _conflict(entry: JournalEntry, current: Path | None, saved: Path) -> str | None:
     changed = "has changed since"
     if entry["action"] == "create":
         return changed if current and current.is_file() and digest(current) != entry["after"] else None
@@ -127,7 +135,7 @@ def _conflict(entry: Entry, current: Path | None, saved: Path) -> str | None:
     return None if now and now in (entry.get("after"), digest(saved)) else changed
 
 
-def _undo(session: Session, entry: Entry) -> None:
+def _undo(session: Session, entry: JournalEntry) -> None:
     action, path, saved = entry["action"], session.root / entry["path"], session.saved(entry)
     if action == "move":
         if not os.path.lexists(path):

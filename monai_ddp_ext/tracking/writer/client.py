@@ -1,6 +1,6 @@
-"""MLflow's client, made fit to run in the background of a training.
+"""MLflow's client, patched to run in the background of a training.
 
-As it comes, it retries a dead server for minutes, sends a write again when only the answer was lost, prints a
+By default it retries a dead server for minutes, sends a write again when only the answer was lost, prints a
 traceback for each failure, and draws from Python's global random generator, which a resumed training must replay.
 """
 
@@ -15,6 +15,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
+
+from monai_ddp_ext import patches
 
 HTTP_TIMEOUT = 30
 RANDOM_USERS = ("mlflow.utils.name_utils", "mlflow.store.tracking.sqlalchemy_store", "mlflow.telemetry.client")
@@ -55,7 +57,7 @@ def _spare_global_random() -> None:
     for name in RANDOM_USERS:
         module: Any = sys.modules.get(name)
         if getattr(module, "random", None) is random:
-            module.random = random.SystemRandom()
+            patches.install("mlflow_random", setattr, module, "random", random.SystemRandom())
 
 
 @cache
@@ -66,13 +68,13 @@ def _adapt() -> None:
     _override(settings.MLFLOW_HTTP_REQUEST_MAX_RETRIES, lambda: 0)
     _override(timeout, lambda: int(os.environ.get(timeout.name, HTTP_TIMEOUT)))
     for name in ("mlflow.store.db.utils", "urllib3.connectionpool"):
-        logging.getLogger(name).addFilter(lambda _: not _ours.get())
+        patches.install("mlflow_log_filter", logging.getLogger(name).addFilter, lambda _: not _ours.get())
     # The writer reports a failing store once; its retries must not.
-    logging.getLogger(f"{__package__}.prepare").addFilter(
+    logging.getLogger("monai_ddp_ext.tracking.prepare").addFilter(
         lambda record: not (_ours.get() and str(record.msg).startswith("Could not"))
     )
 
 
 def _override(setting: Any, ours: Callable[[], int]) -> None:
     stock = setting.get
-    setting.get = lambda: ours() if _ours.get() else stock()
+    patches.install("mlflow_retries", setattr, setting, "get", lambda: ours() if _ours.get() else stock())

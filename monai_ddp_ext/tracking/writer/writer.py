@@ -29,7 +29,7 @@ Entry = Callable[[Batch], None]
 
 
 class Writer:
-    """Writes one run. No method raises for the store's or the disk's sake."""
+    """Writes one run. No method raises when the store or the disk fails."""
 
     def __init__(self, header: Header, homes: Sequence[Path], lost: int = 0) -> None:
         self.lost = lost  # points that found the spool full
@@ -68,7 +68,7 @@ class Writer:
         self._queue.append(entry)
 
     def secure(self) -> None:
-        """Make everything so far safe from SIGKILL, without waiting for the store."""
+        """Write the queue to the spool, where it survives SIGKILL. Does not wait for the store."""
         with self._spooling:
             batch = Batch()
             for _ in range(len(self._queue)):
@@ -137,7 +137,7 @@ class Writer:
         self._wake.set()
 
     def _wait(self, ready: Callable[[], bool]) -> None:
-        """An outage costs the training one `GRACE`, however often an engine ends during it."""
+        """Wait for `ready`. If the store fails, give up after `GRACE`, and do not wait again during that outage."""
         waiting, since = self._spool.points, time.monotonic()
         while not ready() and not self._done and not self._graced:
             self._notice_stall()
@@ -152,7 +152,7 @@ class Writer:
         """MLflow can take minutes to give up on a database."""
         since = self._earlier_since or self._delivery.busy_since
         if since and time.monotonic() - since > STALL:
-            self._note_failure(TimeoutError(f"no answer in {STALL:.0f} s"))
+            self._on_failure(TimeoutError(f"no answer in {STALL:.0f} s"))
 
     def _limit(self, batch: Batch) -> None:
         room = max(spools.MAX_POINTS - self._spool.points, 0)
@@ -161,7 +161,7 @@ class Writer:
                 logger.warning("The MLflow spool is full at %d points. Newer ones are lost.", spools.MAX_POINTS)
             self.lost += len(batch.points) - room
             del batch.points[room:]
-        # Told only when there is room again, and at the end: a batch for each count would grow without limit.
+        # Log the count only when there is room again, and at the end: a batch for each count would grow the spool.
         if room:
             self._tell_lost(batch)
 
@@ -196,7 +196,7 @@ class Writer:
                 self._deliver_earlier()
                 ended = self._delivery.deliver()
             except Exception as error:
-                self._note_failure(error)
+                self._on_failure(error)
                 if closed:
                     self._save()
                 if closed and self._handed_over:
@@ -219,16 +219,16 @@ class Writer:
         self._reached.set()
 
     def _deliver_earlier(self) -> None:
-        """What this run's earlier writers left goes first: our points are checked against theirs."""
+        """Deliver this run's earlier spools first, since our points are deduplicated against theirs."""
         while self._earlier:
             self._earlier_since = time.monotonic()
-            earlier = deliver_leftover(self._earlier[0], None, patience=GRACE)
+            earlier = deliver_leftover(self._earlier[0], None, GRACE)
             if earlier and earlier.run_id:
                 self._spool.update(run_id=earlier.run_id)
             del self._earlier[0]
         self._earlier_since = None
 
-    def _note_failure(self, error: Exception) -> None:
+    def _on_failure(self, error: Exception) -> None:
         if not (self._store_fails or self._disk_fails):
             logger.warning(
                 "MLflow at %s takes no points (%s). Training goes on; they wait in %s and are delivered later.",

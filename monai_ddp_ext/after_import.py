@@ -7,12 +7,14 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+from monai_ddp_ext import patches
+
 
 def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
     if name in sys.modules:
         action(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Finder(name, action))
+        patches.install("after_import", sys.meta_path.insert, 0, _Finder(name, action))
 
 
 class _Finder:

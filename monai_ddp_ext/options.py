@@ -1,4 +1,4 @@
-"""The settings that every door shares, parsed from text as people type it."""
+"""The settings that every integration shares, parsed from text as people type it."""
 
 import difflib
 from collections.abc import Iterable, Mapping

@@ -31,6 +31,22 @@ PATCHES = {
         "No Python thread can report the stack while compiled code holds the interpreter lock.",
         "launch/test_hangs.py::test_a_worker_stuck_with_the_interpreter_lock_still_shows_its_line",
     ),
+    "after_import": Patch(
+        "sys.meta_path",
+        "torch gets its device and its seed once the script imports it, which may be after setting variables.",
+        "training/test_run.py::test_a_restart_draws_what_the_first_attempt_drew",
+    ),
+    # In a bundle's worker, under a launcher.
+    "bundle_set_device": Patch(
+        "torch.cuda.set_device",
+        "A multi-GPU config calls it on CPU workers too.",
+        "bundle/test_overlay.py::test_two_workers_train_as_one_does",
+    ),
+    "bundle_process_group": Patch(
+        "torch.distributed.init_process_group",
+        "We join the group before the config is evaluated, and the config joins it again.",
+        "bundle/test_overlay.py::test_two_workers_train_as_one_does",
+    ),
     # Once AutoDDP runs in mode "auto" on several ranks.
     "collective_order": Patch(
         "torch.ops.c10d",
@@ -100,6 +116,16 @@ PATCHES = {
         "torch.optim.optimizer.register_optimizer_step_pre_hook",
         "A template has no other place to check that it joined a process group, or to log the DDP mode.",
         "auto3dseg/test_training.py::test_a_template_with_other_habits_is_tracked_but_not_trained_twice_over",
+    ),
+    "template_heartbeat": Patch(
+        "torch's global hooks on forward passes and optimizer steps",
+        "A template's loop has no events from which to report progress.",
+        "auto3dseg/test_training.py::test_a_full_gpu_is_named_and_the_algo_is_untrained_until_it_is_continued",
+    ),
+    "template_nan": Patch(
+        "torch.nn.modules.module.register_module_forward_pre_hook",
+        "A template does not hand us its network, which we check for NaN.",
+        "training/test_template_nan.py::test_nan_stops_a_loop_when_it_validates",
     ),
     "template_mlflow": Patch(
         "mlflow's functions that start a run, log to it and end it",

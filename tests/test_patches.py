@@ -10,7 +10,6 @@ from monai_ddp_ext import patches
 PACKAGE = Path(patches.__file__).parent
 SOURCES = {file.relative_to(PACKAGE).as_posix(): ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
 LIBRARIES = {"builtins", "ignite", "mlflow", "monai", "monailabel", "torch"}
-NOT_YET_LISTED = {"bundle/protection.py"}
 
 
 def installed_names(tree):
@@ -40,7 +39,7 @@ def test_the_table_lists_exactly_the_patches_that_are_installed():
 
 
 def test_no_library_is_patched_directly():
-    assert {file for file, tree in SOURCES.items() if any(direct_patches(tree))} == NOT_YET_LISTED
+    assert {file for file, tree in SOURCES.items() if any(direct_patches(tree))} == set()
 
 
 @pytest.mark.parametrize("name", patches.PATCHES)

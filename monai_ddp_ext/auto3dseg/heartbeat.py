@@ -7,16 +7,17 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from monai_ddp_ext import patches
 from monai_ddp_ext.launch import heartbeat
 
 
 class Heartbeat:
-    """Beats at each optimizer step, and all through a validation, where one case can take minutes."""
+    """Sends one at each optimizer step, and all through a validation, where one case can take minutes."""
 
     def __init__(self) -> None:
         self._pid, self._phase = os.getpid(), ""
-        register_optimizer_step_post_hook(lambda *_: self.send("train"))
-        register_module_forward_pre_hook(self._before_forward)
+        patches.install("template_heartbeat", register_optimizer_step_post_hook, lambda *_: self.send("train"))
+        patches.install("template_heartbeat", register_module_forward_pre_hook, self._before_forward)
 
     def send(self, phase: str) -> None:
         if os.getpid() == self._pid:  # transforms run modules too, in forked loader processes

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from monai_ddp_ext import patches
 from monai_ddp_ext.training.nan import NanCheck, nan_error
 
 
@@ -17,17 +18,20 @@ class NanWatch:
     def __init__(self) -> None:
         self._nan = NanCheck()
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._networks: set[int] = set()  # the outermost of those
         self._scalers: list[Any] | None = None
         self._has_trained = False  # since the last check
-        register_module_forward_pre_hook(self._before_forward)
+        patches.install("template_nan", register_module_forward_pre_hook, self._before_forward)
 
     def _before_forward(self, module: nn.Module, _: Any) -> None:
         if torch.compiler.is_compiling():
             return
         if id(module) not in self._seen and torch.is_grad_enabled() and any(True for _ in module.parameters()):
             self._seen.update({id(layer): layer for layer in module.modules()})
-            self._nan.watch(type(getattr(module, "module", module)).__name__, module)
-        if id(module) not in self._seen:  # a transform's, perhaps in a loader's process
+            network = module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
+            self._networks |= {id(module), id(network)}
+            self._nan.watch(type(network).__name__, network)
+        if id(module) not in self._networks:
             return
         if module.training:
             self._has_trained = True

@@ -40,9 +40,9 @@ class Restart:
                 shutil.copyfile(self.weights, partial)
 
 
-def plan_restart(command: Command, config: ConfigParser, saved: Sequence[Path]) -> Restart:
+def plan_restart(command: Command, config: ConfigParser, saved: Sequence[str | Path]) -> Restart:
     """`saved` are the files of the unfinished training, newest last."""
-    files = {path.name: path for path in saved if path.is_file()}
+    files = {path.name: path for path in map(Path, saved) if path.is_file()}
     if _rewrites_config(config):
         return _segresnet(config, command.config(with_flags=False), files)
     if "finetune#activate_finetune" in config and (weights := _newest(files, "current_model.pt", _BEST)):

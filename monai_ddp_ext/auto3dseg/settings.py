@@ -1,4 +1,4 @@
-"""An algo's settings: the options that all doors share, and `gpus`."""
+"""An algo's settings: the options that all integrations share, and `gpus`."""
 
 from collections.abc import Mapping
 from typing import Any

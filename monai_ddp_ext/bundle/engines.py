@@ -14,14 +14,15 @@ from monai_ddp_ext.tracking.prepare import prepare_store
 from monai_ddp_ext.training.context import WorkerContext
 
 _prepared = cache(prepare_store)
+contexts: list[WorkerContext] = []  # The config holds only an index, since MONAI writes it out as JSON.
 
 
-def protect_trainer(trainer: Any, handlers: list[Any], context: WorkerContext) -> Any:
+def protect_trainer(trainer: Any, handlers: list[Any], context: int) -> Any:
     if not isinstance(trainer, Workflow):
         raise UsageError(
             f"The bundle's trainer is a {type(trainer).__name__}, not a MONAI engine. Start it with `monai-ddp run`."
         )
-    instrument_trainer(trainer, context, handlers)
+    instrument_trainer(trainer, contexts[context], handlers)
     return trainer
 
 

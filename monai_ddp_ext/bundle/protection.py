@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from monai.bundle import ConfigParser
 
-from monai_ddp_ext import collectives
-from monai_ddp_ext.bundle import shape
+from monai_ddp_ext import collectives, patches
+from monai_ddp_ext.bundle import engines, shape
 from monai_ddp_ext.bundle.config import Config, get, is_expression, origin, target, walk
 from monai_ddp_ext.bundle.shape import OURS
 from monai_ddp_ext.compat import monai as monai_compat
@@ -26,7 +26,7 @@ from monai_ddp_ext.training.settings import settings_of
 from monai_ddp_ext.variables import DEVICE, STORE_POLICY
 
 _PARTS = "ddp_ext_parts"
-_ENGINES = "monai_ddp_ext.bundle.engines"
+_ENGINES = engines.__name__
 _DDP = "DistributedDataParallel"
 _FIRST_GPU = re.compile(
     r"""torch\.device\(\s*["']cuda(:0)?["'](\s+if torch\.cuda\.is_available\(\) else ["']cpu["'])?\s*\)"""
@@ -58,9 +58,10 @@ def protect(parser: ConfigParser, config_folder: Path | None, folder: Path | Non
     }
     config[_PARTS] = parts
     for number in range(len(trainers)):
-        own = replace(context, state_dir=context.state_dir / f"trainer_{number}") if len(trainers) > 1 else context
-        handlers = copy.deepcopy(tracking.get("trainer", []))
-        parts[f"trainer_{number}"] = _function(f"{_ENGINES}.protect_trainer", handlers=handlers, context=own)
+        own_dir = context.state_dir / f"trainer_{number}" if len(trainers) > 1 else context.state_dir
+        settings = {"handlers": copy.deepcopy(tracking.get("trainer", [])), "context": len(engines.contexts)}
+        engines.contexts.append(replace(context, state_dir=own_dir))
+        parts[f"trainer_{number}"] = _function(f"{_ENGINES}.protect_trainer", **settings)
     for number, key in enumerate(evaluators):
         settings = {"handlers": copy.deepcopy(tracking.get("validator", [])), "is_validator": key in validators}
         parts[f"evaluator_{number}"] = _function(f"{_ENGINES}.protect_evaluator", **settings)
@@ -94,9 +95,14 @@ def _join(context: WorkerContext, on_cpu: bool) -> None:
     if on_cpu:
         os.environ.setdefault(DEVICE, "cpu")
     if context.init_process_group().type == "cpu":
-        torch.cuda.set_device = lambda device: None
+        patches.install("bundle_set_device", setattr, torch.cuda, "set_device", lambda device: None)
     join = dist.init_process_group
-    dist.init_process_group = lambda *args, **kwargs: None if dist.is_initialized() else join(*args, **kwargs)
+
+    def join_unless_joined(*args: Any, **kwargs: Any) -> None:
+        if not dist.is_initialized():
+            join(*args, **kwargs)
+
+    patches.install("bundle_process_group", setattr, dist, "init_process_group", join_unless_joined)
 
 
 def _seed_alike(context: WorkerContext) -> int:

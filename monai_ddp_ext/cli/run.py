@@ -22,7 +22,7 @@ ELASTIC_FLAGS: dict[str, tuple[str | None, str]] = {
     "master-addr": ("HOST", "Address of node 0."),
     "master-port": ("PORT", "Port on node 0. One node needs none: a free one is chosen."),
     "rdzv-backend": ("NAME", "Rendezvous back end: static or c10d."),
-    "rdzv-endpoint": ("HOST:PORT", "Where the nodes meet."),
+    "rdzv-endpoint": ("HOST:PORT", "The rendezvous endpoint."),
     "rdzv-id": ("ID", "The job's name, the same on every node."),
     "rdzv-conf": ("KEY=VALUE,...", "More rendezvous settings."),
     "standalone": (None, "One node, on a free port. This is the default."),

@@ -1,4 +1,4 @@
-"""What to run, where, and how patiently."""
+"""What to run, where, and with which timeouts."""
 
 import math
 import threading

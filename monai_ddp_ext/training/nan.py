@@ -1,6 +1,7 @@
 """Noticing that a training has broken down numerically, before its network is validated, published or saved."""
 
 import math
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ _MOST_SKIPS, _MOST_SKIPS_WITH_NAN_LOSS = 31, 4
 
 class NanCheck:
     def __init__(self) -> None:
-        self._modules: dict[str, nn.Module] = {}
+        self._modules: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
         self._placeholders: set[str] = set()
         self._sums: list[float] = []
         self._scales: dict[int, float] = {}

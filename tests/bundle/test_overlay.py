@@ -8,8 +8,6 @@ import yaml
 
 from tests.bundle.toy import HERE, JOIN, ON_GLOO, cases, finished, flat, multi_gpu, nested, overlaid, part, stock, write
 
-pytestmark = pytest.mark.end_to_end
-
 pytestmark = pytest.mark.usefixtures("imported_before_forking")
 
 BY_RANK = (
@@ -212,6 +210,44 @@ def test_a_stop_for_nan_is_not_a_finished_training(tmp_path):
     files = write(tmp_path, nested(tmp_path), second)
     assert finished(stock(1, files))[0]["epochs"] == [1]
     assert "Non-finite loss" in overlaid(1, files)[0]["failure"]
+
+
+def test_an_unseeded_split_is_drawn_the_same_way_when_it_is_resumed(tmp_path):
+    split = {"initialize": JOIN, "imports": ["$import os", "$import random"], "all": cases(range(40))}
+    files = write(tmp_path, nested(tmp_path), multi_gpu() | split | {"train_cases": "$random.sample(@all, 6)"})
+    (tmp_path / "kill").touch()
+    first = overlaid(2, files)[0]
+    resumed = finished(overlaid(2, files))
+    assert resumed[0]["epochs"][0] == 2 and set(first["train"]) <= set(names(resumed, "train"))
+    assert len(set(names(resumed, "train"))) == 6
+
+
+def test_validation_on_rank_0_alone_has_every_case(tmp_path):
+    alone = {"train#handlers#1#_disabled_": "$dist.get_rank() > 0", "validate#evaluator#key_val_metric": None}
+    config = without(multi_gpu(), "validate#dataloader#sampler") | alone
+    ranks = finished(overlaid(2, write(tmp_path, nested(tmp_path), config)))
+    assert [sorted(seen["validate"]) for seen in ranks] == [each(range(10, 13), 3), []]
+
+
+def test_an_adversarial_trainer_is_averaged_and_resumed_exactly(tmp_path):
+    def config(folder):
+        trainer = part("AdversarialTrainer", device="@device", max_epochs=3, train_data_loader="@train#dataloader")
+        for side in "gd":
+            trainer |= {f"{side}_network": f"@{side}", f"{side}_optimizer": f"$torch.optim.Adam(@{side}.parameters())"}
+        trainer |= {"g_loss_function": "$lambda fake: fake.mean()", "recon_loss_function": "$torch.nn.L1Loss()"}
+        trainer |= {"d_loss_function": "$lambda real, fake: (fake - real).square().mean()", "decollate": False}
+        own = {"g": part(f"{HERE}.Net"), "d": part(f"{HERE}.Net"), "train#dataloader#batch_size": 2}
+        return write(
+            folder, nested(folder), own | {"train#trainer": trainer | {"train_handlers": ["@train#handlers#0"]}}
+        )
+
+    whole = finished(overlaid(2, config(tmp_path / "whole")))
+    files = config(tmp_path)
+    (tmp_path / "kill").touch()
+    assert overlaid(2, files)[1] is None
+    resumed = finished(overlaid(2, files))
+    assert resumed[0]["epochs"][0] == 2 and len(whole[0]["weights"]) == 4 and 0.5 not in whole[0]["weights"][:3]
+    assert resumed[0]["weights"] == resumed[1]["weights"] == whole[0]["weights"]
 
 
 def test_unused_parameters_stop_the_stock_stack_only(tmp_path):

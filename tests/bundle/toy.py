@@ -17,6 +17,7 @@ from monai.engines import SupervisedTrainer
 from monai.handlers import ValidationHandler
 
 from monai_ddp_ext.bundle import OVERLAY
+from monai_ddp_ext.checkpoint.state import held_by
 from monai_ddp_ext.compat.monai import callable_mode
 from monai_ddp_ext.events import attached
 
@@ -85,7 +86,7 @@ class Probe:
             os.kill(os.getpid(), signal.SIGKILL)
 
     def completed(self, trainer):
-        modules = [held for held in vars(trainer).values() if isinstance(held, torch.nn.Module)]
+        modules = [held for held in held_by(trainer).values() if isinstance(held, torch.nn.Module)]
         SEEN["weights"] = [
             value for each in modules for weights in each.parameters() for value in weights.flatten().tolist()
         ]

@@ -9,10 +9,11 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from monai_ddp_ext import devices, launch
+from monai_ddp_ext import devices
 from monai_ddp_ext.cli import main
 from monai_ddp_ext.compat.installed import version
 from monai_ddp_ext.devices import Gpu, Inventory
+from monai_ddp_ext.training import run
 from tests.launch.commands import running
 from tests.launch.conftest import write_script
 
@@ -25,7 +26,7 @@ RUN = [sys.executable, "-m", "monai_ddp_ext", "run"]
 def job_of(monkeypatch):
     """The job that a command line asks for on a machine with four GPUs, or the refusal."""
 
-    def refuse(job):
+    def refuse(job, judge):
         raise LookupError(job)
 
     def parse(*arguments, gpus=4):
@@ -37,7 +38,7 @@ def job_of(monkeypatch):
         assert result.exit_code == 2, result.exception
         return result.output
 
-    monkeypatch.setattr(launch, "supervise", refuse, raising=False)
+    monkeypatch.setattr(run, "supervise", refuse)
     return parse
 
 

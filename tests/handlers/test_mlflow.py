@@ -25,6 +25,7 @@ from monai.handlers import MeanSquaredError, StatsHandler, ValidationHandler, fr
 from monai.handlers import MLFlowHandler as StockHandler
 
 from monai_ddp_ext.compat.mlflow import refuses_file_stores
+from monai_ddp_ext.events import attached
 from monai_ddp_ext.handlers import MLFlowHandler, ResilienceHandler, StoreRepairHandler
 from monai_ddp_ext.tracking.writer import spool, writer
 from monai_ddp_ext.tracking.writer.closing import close_runs, forget_runs
@@ -130,7 +131,7 @@ def die():
 def die_at(engine, iteration, handler=None):
     @engine.on(Events.ITERATION_COMPLETED(once=iteration))
     def _():
-        (handler or engine.run.func.__self__)._shared.begin().flush()
+        (handler or attached([engine], MLFlowHandler)[0])._shared.begin().flush()
         die()
 
     return engine

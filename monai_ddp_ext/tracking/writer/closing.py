@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 TIME_LIMIT = 30.0
 # A loader process that outlives its worker for a moment can still hold the worker's lock.
-_LOCK_PATIENCE = 6.0
+_LOCK_TIMEOUT = 6.0
 
 
 def close_runs(state_dir: Path, status: Status, policy: str = "repair", sparing: str | None = None) -> None:
@@ -48,10 +48,10 @@ def _mark_ends(state_dir: Path, status: Status, sparing: str | None) -> list[Pat
         if (folder.parent == job_home(state_dir) or header.state_dir == str(state_dir))
         and not (sparing and header.job == sparing)
     ]
-    folders, patience = [], _LOCK_PATIENCE
+    folders, timeout = [], _LOCK_TIMEOUT
     for folder, header in spools:
-        if (spool := Spool.take_over(folder, patience)) is None:
-            patience = 0
+        if (spool := Spool.take_over(folder, timeout)) is None:
+            timeout = 0
             continue
         # A run that the last attempt did not continue died with its own attempt.
         last = spools[-1][1]

@@ -126,9 +126,9 @@ def _read_header(folder: Path) -> Header:
     return Header(**content["run"])
 
 
-def _lock(folder: Path, patience: float = 0) -> Any:
+def _lock(folder: Path, timeout: float = 0) -> Any:
     lock = FileLock(folder / "lock", thread_local=False)
-    lock.acquire(timeout=patience)
+    lock.acquire(timeout=timeout)
     return lock
 
 
@@ -149,10 +149,10 @@ class Spool:
         self._guard = threading.RLock()
 
     @classmethod
-    def take_over(cls, folder: Path, patience: float = 0) -> "Spool | None":
+    def take_over(cls, folder: Path, timeout: float = 0) -> "Spool | None":
         """Own the spool that another writer left. None if that writer is alive, or the spool has gone."""
         try:
-            owner = _lock(folder, patience)
+            owner = _lock(folder, timeout)
         except TimeoutError:
             return None
         try:

@@ -184,13 +184,13 @@ class Delivery:
 
 
 def deliver_leftover(
-    folder: Path, status: Status | None, patience: float = 0, policy: str | None = None
+    folder: Path, status: Status | None, timeout: float = 0, policy: str | None = None
 ) -> Header | None:
     """Deliver and remove a spool whose writer has gone. `status` ends its run, unless the writer already did.
 
     Returns its last header, or None if the spool has an owner. A spool that cannot be delivered stays.
     """
-    spool = Spool.take_over(folder, patience)
+    spool = Spool.take_over(folder, timeout)
     if spool is None:
         return None
     try:

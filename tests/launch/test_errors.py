@@ -53,16 +53,30 @@ def test_the_failure_of_one_rank(attempts, failure, cause, words, transient):
 
 
 def test_an_earlier_secondary_failure_is_not_blamed(attempts):
-    verdict = attempts(f"if rank == 0: raise {SECONDARY}\ntime.sleep(0.7)\nraise ValueError('the real one')")
+    verdict = attempts(f"""
+        import atexit
+        if rank == 0:
+            atexit.register(lambda: open("peer_failed", "w").close())
+            raise {SECONDARY}
+        while not os.path.exists("peer_failed"): time.sleep(0.01)
+        time.sleep(0.5)  # slow to fail, so the agent must wait for it
+        raise ValueError("the real one")
+    """)
     assert (verdict.rank, verdict.evidence.splitlines()[0]) == (1, "ValueError: the real one")
 
 
 def test_of_two_real_errors_the_first_counts(attempts):
     verdict = attempts("""
-        import atexit
+        import atexit, psutil
+        def outlive_the_other():
+            (other,) = [each for each in psutil.Process().parent().children() if each.pid != os.getpid()]
+            open("failed", "w").close()
+            other.wait(60)
         if rank == 1:
-            atexit.register(lambda: (open("failed", "w").close(), time.sleep(1)))
+            while not os.path.exists("running"): time.sleep(0.01)
+            atexit.register(outlive_the_other)
             raise ValueError("first")
+        open("running", "w").close()
         while not os.path.exists("failed"): time.sleep(0.01)
         os.abort()
     """)

@@ -82,7 +82,7 @@ def test_monai_labels_stop_finds_every_process_that_it_listed(tmp_path):
     with family(tmp_path) as run:
         agent, *others = run.children(recursive=True)
         agent.kill()
-        time.sleep(0.2)
+        time.sleep(0.2)  # Stop is slow, and nothing may happen meanwhile.
         assert all(process.status() != psutil.STATUS_ZOMBIE for process in others)
         for process in (*reversed(others), run):
             process.kill()
@@ -91,10 +91,12 @@ def test_monai_labels_stop_finds_every_process_that_it_listed(tmp_path):
 
 @pytest.mark.extended
 def test_a_second_ctrl_c_ends_the_wait(tmp_path):
-    script = write_script(tmp_path, "signal.signal(2, signal.SIG_IGN); open('started', 'w'); time.sleep(600)")
+    body = "signal.signal(2, lambda *_: open('heard', 'w')); open('started', 'w'); time.sleep(600)"
+    script = write_script(tmp_path, body)
     with running(tmp_path, "--shutdown-timeout=600", script) as run:
         wait_until((tmp_path / "started").exists)
-        for _ in range(2):
-            run.send_signal(signal.SIGINT)
-            time.sleep(1)
+        run.send_signal(signal.SIGINT)
+        wait_until((tmp_path / "heard").exists)
+        time.sleep(0.3)  # Two presses within 0.2 s count as one.
+        run.send_signal(signal.SIGINT)
         assert run.ended()[1]["status"] == "stopped"

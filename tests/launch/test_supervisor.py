@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -106,7 +105,7 @@ def test_a_host_keeps_its_signal_handlers_and_hears_of_the_signal(tmp_path):
 def test_a_job_can_be_stopped_before_its_workers_start(tmp_path):
     (tmp_path / "report.json").write_text('{"status": "finished"}')
     job = Job([str(write_script(tmp_path, "time.sleep(60)"))], Placement.cpu(2), tmp_path, max_restarts=2)
-    threading.Timer(0.2, job.stop.set).start()
+    job.stop.set()
     assert supervise(job).status == json.loads((tmp_path / "report.json").read_text())["status"] == "stopped"
     assert not left_behind(tmp_path)
 

@@ -55,7 +55,7 @@ def test_classes_of_the_script_can_be_pickled_and_sent_to_spawned_processes(atte
 
 
 def test_a_forked_process_that_exits_does_not_speak_for_the_worker(attempts):
-    assert attempts("if os.fork() == 0: sys.exit(3)\nos.wait()\ntime.sleep(0.3)") is None
+    assert attempts("if os.fork() == 0: sys.exit(3)\nos.wait()") is None
 
 
 def test_a_syntax_error_is_named(attempts):

@@ -9,7 +9,6 @@ import signal
 import sys
 import tempfile
 import threading
-import time
 import traceback
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from monai_ddp_ext.tracking import check_store, repair_store, restore_store
 from monai_ddp_ext.tracking.filestore import liveness
 from tests.tracking.damages import everything_at_once
 from tests.tracking.stores import LATE, OTHER, RUN, Store, age, append, change, put, snapshot
+from tests.waiting import wait_until
 
 CHANGES = {"os.rename", "os.link", "os.mkdir", "os.remove", "os.rmdir", "os.truncate"}
 
@@ -174,9 +174,7 @@ def test_a_live_stock_writer_loses_no_point(store, stock, tmp_path):
     live = store.run / "metrics" / "live"
     stock.send("log_until", store.root.as_uri(), RUN, tmp_path / "stop")
     try:
-        deadline = time.monotonic() + 120
-        while not live.exists() and time.monotonic() < deadline:
-            time.sleep(0.02)
+        wait_until(live.exists)
         for _ in range(8):
             with live.open("ab") as metric:
                 metric.write(b"broken\n")

@@ -1,0 +1,9 @@
+artifact_location: file:///tmp/released/repaired/store/0
+creation_time: 1798545940218
+effective_trace_archival_retention: null
+experiment_id: '0'
+last_update_time: 1798545940218
+lifecycle_stage: active
+name: Default
+trace_location: null
+workspace: default

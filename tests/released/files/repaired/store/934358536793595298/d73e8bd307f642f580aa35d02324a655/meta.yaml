@@ -1,0 +1,14 @@
+artifact_uri: file:///tmp/released/repaired/store/934358536793595298/d73e8bd307f642f580aa35d02324a655/artifacts
+end_time: 1798545940264
+entry_point_name: ''
+experiment_id: '934358536793595298'
+lifecycle_stage: active
+run_id: d73e8bd307f642f580aa35d02324a655
+run_name: made_up_history
+source_name: ''
+source_type: 4
+source_version: ''
+start_time: 1798545940241
+status: 3
+tags: []
+user_id: unknown

@@ -1,0 +1,9 @@
+artifact_location: file:///tmp/released/repaired/store/934358536793595298
+creation_time: 1798545940239
+effective_trace_archival_retention: null
+experiment_id: '934358536793595298'
+last_update_time: 1798545940239
+lifecycle_stage: active
+name: earlier
+trace_location: null
+workspace: default

@@ -69,6 +69,7 @@ class Scenarios:
     def killed(self, driver, continued):
         """The third has an edited label. In epoch 2 it waits while a rival is started, and then a worker dies."""
         toy.edit_label(driver.studies)
+        earlier_runs = len(list(driver.mlruns.glob("*/*/metrics")))
         with driver.running("wait_and_die:2") as job:
             wait_until(lambda: (job.folder / "waiting").exists() or not job.process.is_alive(), seconds=400)
             assert job.process.is_alive(), job.output
@@ -77,7 +78,7 @@ class Scenarios:
             job.saved_after_rival = saved_files(driver)
             (job.folder / "go_on").touch()
         with patch.dict(os.environ):
-            job.runs = read_runs(store_uri(driver.mlruns.parent))
+            job.runs = read_runs(store_uri(driver.mlruns.parent))[earlier_runs:]
         return job
 
     def test_a_stopped_training_has_not_finished(self, stopped):
@@ -123,10 +124,9 @@ class Scenarios:
         assert killed.weights[1] == killed.weights[2] and len(set(killed.weights)) == toy.EPOCHS
 
     def test_a_restarted_training_is_one_mlflow_run(self, driver, killed):
-        (finished,) = [run for run in killed.runs[1:] if run.status == "FINISHED"]
-        steps = [step for step, _ in finished.curves[driver.score]]
+        assert [run.status for run in killed.runs] == ["FINISHED"]
+        steps = [step for step, _ in killed.runs[0].curves[driver.score]]
         assert len(steps) == len(set(steps)) == toy.EPOCHS
-        assert "RUNNING" not in [run.status for run in killed.runs]
 
 
 class ScenariosThatExpectATraining(Scenarios):

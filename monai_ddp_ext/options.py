@@ -11,9 +11,13 @@ from monai_ddp_ext.errors import UsageError
 Mode = Literal["auto", "default", "find_unused", "static_graph"]
 StorePolicy = Literal["repair", "check", "off"]
 Resume = Literal["auto", "never"]
+CasePolicy = Literal["stop", "skip", "off"]
+Publish = Literal["safe", "always"]
+Validation = Literal["stable", "app"]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 MAX_WORKERS = 256
+LABEL_ONLY = frozenset({"publish", "validation"})
 
 
 class Options(BaseModel):
@@ -26,7 +30,13 @@ class Options(BaseModel):
     store: StorePolicy = "repair"
     resume: Resume = "auto"
     max_restarts: Annotated[int, Field(ge=0)] = 2
-    hang_timeout: Literal["auto", "off"] | Seconds = "auto"
+    hang_timeout: Literal["auto", "off"] | CasePolicy = Literal["stop", "skip", "off"]
+Publish = Literal["safe", "always"]
+Validation = Literal["stable", "app"]
+Seconds = "auto"
+    cases: CasePolicy = "stop"
+    publish: Publish = "safe"
+    validation: Validation = "stable"
 
 
 # For each setting: the words that it takes, and the numbers.
@@ -37,18 +47,23 @@ _ACCEPTED: dict[str, tuple[tuple[str, ...], str | None]] = {
     "resume": (get_args(Resume), None),
     "max_restarts": ((), "a whole number, 0 or more"),
     "hang_timeout": (("auto", "off"), "a number of seconds"),
+    "cases": (get_args(CasePolicy), None),
+    "publish": (get_args(Publish), None),
+    "validation": (get_args(Validation), None),
 }
 
 
-def parse_options(values: Mapping[str, Any], prefix: str = "") -> Options:
+def parse_options(values: Mapping[str, Any], prefix: str = "", in_label: bool = False) -> Options:
     """Parse settings whatever their letter case and spacing. `prefix` is how the user wrote keys, for messages."""
-    cleaned = {}
+    cleaned, names = {}, [name for name in _ACCEPTED if in_label or name not in LABEL_ONLY]
     for key, value in values.items():
         name = clean(key)
-        if name not in _ACCEPTED:
-            known = [prefix + setting for setting in _ACCEPTED]
+        if name in LABEL_ONLY and not in_label:
+            raise UsageError(f"'{prefix}{key}' applies only to MONAI Label, which serves a model. Leave it out here.")
+        if name not in names:
+            known = [prefix + setting for setting in names]
             raise UsageError(
-                f"'{prefix}{key}' is not a setting.{suggest(name, _ACCEPTED, prefix)} Settings: {', '.join(known)}."
+                f"'{prefix}{key}' is not a setting.{suggest(name, names, prefix)} Settings: {', '.join(known)}."
             )
         # YAML reads a bare `off` as False.
         cleaned[name] = "off" if value is False else clean(value)

@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.options import Options, clean, parse_options, suggest
+from monai_ddp_ext.options import LABEL_ONLY, Options, clean, parse_options, suggest
 
 PREFIX = "ddp_ext."
-_NAMES = ("gpus", *Options.model_fields)
+_NAMES = ("gpus", *(name for name in Options.model_fields if name not in LABEL_ONLY))
 
 
 def parse_settings(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The settings that were given, checked and in one spelling, as plain values that JSON and YAML can hold."""
     named = {clean(key): value for key, value in values.items() if value is not None}
     for name in named:
-        if name not in _NAMES:
+        if name not in (*_NAMES, *LABEL_ONLY):
             known = ", ".join(prefix + setting for setting in _NAMES)
             raise UsageError(f"'{prefix}{name}' is not a setting.{suggest(name, _NAMES, prefix)} Settings: {known}.")
     gpus = {"gpus": str(named.pop("gpus"))} if "gpus" in named else {}

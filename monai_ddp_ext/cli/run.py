@@ -38,7 +38,7 @@ ELASTIC_FLAGS: dict[str, tuple[str | None, str]] = {
 }
 _SHORT = {"redirects": "-r", "tee": "-t"}
 _OWN_FLAGS = ["nproc-per-node", "max-restarts", "module", "no-python", "run-path", "signals-to-handle"]
-_OWN_FLAGS += ["shutdown-timeout", "gpus", "hang-timeout", "store", "state-dir", "json", "help"]
+_OWN_FLAGS += ["shutdown-timeout", "gpus", "hang-timeout", "store", "cases", "state-dir", "json", "help"]
 
 
 def _spelt_out(flag: str) -> str:
@@ -65,6 +65,7 @@ def _elastic_options(function: Callable[..., None]) -> Callable[..., None]:
 @click.option("--max-restarts", default="0", metavar="N", help="Restarts after a failure that may pass. [default: 0]")
 @click.option("--hang-timeout", default="auto", metavar="S|auto|off", help="End a job that does nothing for so long.")
 @click.option("--store", default="repair", metavar="repair|check|off", help="Whether MLFlowHandler repairs a store.")
+@click.option("--cases", default="stop", metavar="stop|skip|off", help="Stop at a bad case, or leave it out.")
 @click.option("--state-dir", type=click.Path(file_okay=False, path_type=Path), help="Folder that gets report.json.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as the last line of stdout.")
 @click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m.")
@@ -95,7 +96,7 @@ def command(script: str, arguments: tuple[str, ...], **options: Any) -> None:
         raise UsageError("--no-python and --module exclude each other. Leave one out.")
     if is_program and not shutil.which(script):
         raise UsageError(f"{script} is not a program that can be run. Check its path and its permissions.")
-    settings = {name: options[name.replace("-", "_")] for name in ("max-restarts", "hang-timeout", "store")}
+    settings = {name: options[name.replace("-", "_")] for name in ("max-restarts", "hang-timeout", "store", "cases")}
     job = {
         "torchrun": [
             f"--{name}" if given is True else f"--{name}={given}"
@@ -118,7 +119,7 @@ def command(script: str, arguments: tuple[str, ...], **options: Any) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("monai_ddp_ext").setLevel(logging.INFO)
     report = run_training(training).report
-    if report.status != "finished" or len(report.attempts) > 1:
+    if not report.is_uneventful:
         click.echo(report.message(), err=True)
     if options["as_json"]:
         click.echo(json.dumps(report.to_dict()))

@@ -12,7 +12,7 @@ from monai_ddp_ext.diagnose.job.root_cause import Verdict, signal_name
 from monai_ddp_ext.errors import TrainingFailed
 
 FORMAT = 1
-_ATTEMPTS_IN_FULL = 5
+_ATTEMPTS_IN_FULL, _WARNINGS_SHOWN = 5, 3
 _DURING = {"train": "training", "validate": "validating", "save": "saving"}
 
 
@@ -54,13 +54,17 @@ class Attempt:
 class Report:
     attempts: tuple[Attempt, ...] = ()
     path: Path | None = None
+    warnings: tuple[str, ...] = ()
+    """For the closing lines, each once, from all attempts."""
 
     def after(self, attempt: Attempt) -> "Report":
         """With one more attempt. Between the first and the latest few, only the verdicts are kept."""
         attempts = [*self.attempts, attempt]
         if len(attempts) > _ATTEMPTS_IN_FULL:
             attempts[-_ATTEMPTS_IN_FULL] = replace(attempts[-_ATTEMPTS_IN_FULL], records=())
-        return replace(self, attempts=tuple(attempts))
+        sent = (notice.get("warning") for record in attempt.records for notice in record.notices)
+        warnings = dict.fromkeys(filter(None, [*self.warnings, *sent]))
+        return replace(self, attempts=tuple(attempts), warnings=tuple(warnings))
 
     @property
     def status(self) -> str:
@@ -85,7 +89,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         attempts = [attempt.to_dict() for attempt in self.attempts]
-        return {"format": FORMAT, **self.attempts[-1].findings(), "attempts": attempts}
+        return {"format": FORMAT, **self.attempts[-1].findings(), "warnings": list(self.warnings), "attempts": attempts}
 
     def account(self) -> str:
         """What ended the latest attempt."""
@@ -101,6 +105,14 @@ class Report:
         return f"Training failed{who}{during}: {last.verdict.summary}.\n{last.verdict.evidence}"
 
     def message(self) -> str:
+        """The closing lines. MONAI Label shows only a training's last 20, so they are few."""
+        return "\n".join([*(f"Warning: {warning}" for warning in self.warnings[-_WARNINGS_SHOWN:]), self._ending()])
+
+    @property
+    def is_uneventful(self) -> bool:
+        return self.status == "finished" and len(self.attempts) == 1 and not self.warnings
+
+    def _ending(self) -> str:
         restarts = len(self.attempts) - 1
         times = f"{restarts} restart{'s' * (restarts > 1)}"
         if self.status == "finished":

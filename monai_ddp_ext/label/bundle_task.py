@@ -18,7 +18,7 @@ from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.label.conf import parse_switch
 from monai_ddp_ext.label.host import reporting_failure
 from monai_ddp_ext.label.request import PLACEMENT, checked_numbers, fit_to_cases, place
-from monai_ddp_ext.options import Options
+from monai_ddp_ext.options import LABEL_ONLY, Options
 from monai_ddp_ext.training.run import same_import_path
 
 
@@ -83,7 +83,7 @@ class ResilientBundleTask(BundleTrainTask):
         }
         arguments = Arguments.from_keywords(keywords)
         arguments.overrides.update(_without_idle_closing(read_config(files, arguments.overrides)))
-        training = BundleTraining.plan(arguments, self._ddp_options.model_dump())
+        training = BundleTraining.plan(arguments, self._ddp_options.model_dump(exclude=set(LABEL_ONLY)))
         env = same_import_path()
         if overrides.get("tracking_uri") and "MLFLOW_TRACKING_URI" in os.environ:
             env["MLFLOW_TRACKING_URI"] = overrides["tracking_uri"]  # From MONAI 1.6, it would beat the request's.

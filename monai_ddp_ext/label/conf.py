@@ -27,7 +27,8 @@ class Conf:
         return self.switches.get(clean(model), self.switches.get(_EVERY_MODEL, True))
 
     def options(self, model: str) -> Options:
-        return parse_options({**self.settings.get(_EVERY_MODEL, {}), **self.settings.get(clean(model), {})})
+        given = {**self.settings.get(_EVERY_MODEL, {}), **self.settings.get(clean(model), {})}
+        return parse_options({"cases": "skip", **given}, in_label=True)  # One reader's bad case must not block all.
 
 
 def parse_conf(conf: Mapping[str, Any], models: Collection[str] | None = None) -> Conf:
@@ -40,7 +41,7 @@ def parse_conf(conf: Mapping[str, Any], models: Collection[str] | None = None) -
         if rest == "app":
             continue
         if setting in _SETTINGS and (not model or known is None or model in known):
-            parse_options({setting: value}, prefix=".".join(filter(None, (PREFIX, model))) + ".")
+            parse_options({setting: value}, prefix=".".join(filter(None, (PREFIX, model))) + ".", in_label=True)
             settings[model][setting] = value
         elif not rest or (_as_switch(value) is not None if known is None else rest in known):
             switches[rest] = parse_switch(key, value)

@@ -117,6 +117,8 @@ class Unsupervised:
 def _take(record: WorkerRecord, message: protocol.Message) -> None:
     if message["kind"] == "error":
         record.error = Raised.from_dict(message["error"])
+    elif message["kind"] == "notice":
+        record.notices.append(message["notice"])
     elif message["kind"] == "heartbeat":
         record.phase, record.beats = message["phase"], message["count"]
 

@@ -20,7 +20,7 @@ def test_ways_to_say_false(value):
 def test_defaults_and_other_keys():
     conf = parse_conf({"models": "all", "deepedit_ext": "x"}, MODELS)
     assert conf.enabled("spleen")
-    assert conf.options("spleen") == Options()
+    assert conf.options("spleen") == Options(cases="skip")
 
 
 @pytest.mark.parametrize("models", [MODELS, None])
@@ -37,8 +37,8 @@ def test_a_models_own_keys_win(models):
         },
         models,
     )
-    assert conf.options("Unet-v1.2") == Options(workers=3, max_restarts=0, hang_timeout=1.5)
-    assert conf.options("spleen") == Options(workers=2, max_restarts=0, hang_timeout=1.5, mode="find_unused")
+    assert conf.options("Unet-v1.2") == Options(workers=3, max_restarts=0, hang_timeout=1.5, cases="skip")
+    assert conf.options("spleen") == Options(workers=2, max_restarts=0, hang_timeout=1.5, mode="find_unused", cases="skip")
     assert (conf.enabled("Unet-v1.2"), conf.enabled("spleen")) == (True, False)
 
 

@@ -116,6 +116,8 @@ class WorkerRecord:
     """An error that it was still handling when last asked."""
     snapshot: Snapshot | None = None
     stderr: str = ""
+    notices: list[dict[str, Any]] = field(default_factory=list)
+    """What it sent through `monai_ddp_ext.notices`."""
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "WorkerRecord":

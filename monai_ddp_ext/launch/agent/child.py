@@ -122,6 +122,8 @@ class Child:
                     record.pending = message["pending"] and Raised.from_dict(message["pending"])
             case "error" if not record.ended_by_us:
                 record.error = Raised.from_dict(message["error"])
+            case "notice":
+                record.notices.append(message["notice"])
             case "returned":
                 record.returned, self.last_collectives = time.time(), message["collectives"]
 

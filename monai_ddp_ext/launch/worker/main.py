@@ -16,6 +16,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
 
+from monai_ddp_ext import notices
 from monai_ddp_ext.after_import import after_import
 from monai_ddp_ext.launch import protocol
 from monai_ddp_ext.launch.worker import heartbeat, stack_reporter
@@ -32,6 +33,7 @@ def main() -> None:
         end_with_parent()
     else:
         stack_reporter.start(end)
+    notices.send_with(lambda notice: protocol.post(end, kind="notice", notice=notice))
     atexit.register(_let_gloo_finish)
     try:
         _run(sys.argv[1:])

@@ -1,0 +1,24 @@
+"""What a worker tells its supervisor for the report, though it has not failed. Without a supervisor, nothing is sent."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+_senders: list[Callable[[dict[str, Any]], None]] = []
+
+
+def send_with(sender: Callable[[dict[str, Any]], None]) -> None:
+    """Called once, by the worker's entry."""
+    _senders.append(sender)
+
+
+def send(**notice: Any) -> None:
+    """The values must be plain JSON. They arrive in `WorkerRecord.notices`, on every node."""
+    for sender in _senders:
+        sender(notice)
+
+
+def warn(logger: logging.Logger, text: str, **more: Any) -> None:
+    """Log one line now, and again in the job's closing lines."""
+    logger.warning("%s", text)
+    send(warning=text, **more)

@@ -1,4 +1,4 @@
-"""What a worker tells its supervisor for the report, though it has not failed. Without a supervisor, nothing is sent."""
+"""What a worker tells its supervisor for the report, though it has not failed. Without one, nothing is sent."""
 
 import logging
 from collections.abc import Callable

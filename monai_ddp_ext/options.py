@@ -30,10 +30,7 @@ class Options(BaseModel):
     store: StorePolicy = "repair"
     resume: Resume = "auto"
     max_restarts: Annotated[int, Field(ge=0)] = 2
-    hang_timeout: Literal["auto", "off"] | CasePolicy = Literal["stop", "skip", "off"]
-Publish = Literal["safe", "always"]
-Validation = Literal["stable", "app"]
-Seconds = "auto"
+    hang_timeout: Literal["auto", "off"] | Seconds = "auto"
     cases: CasePolicy = "stop"
     publish: Publish = "safe"
     validation: Validation = "stable"

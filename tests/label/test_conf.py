@@ -38,7 +38,9 @@ def test_a_models_own_keys_win(models):
         models,
     )
     assert conf.options("Unet-v1.2") == Options(workers=3, max_restarts=0, hang_timeout=1.5, cases="skip")
-    assert conf.options("spleen") == Options(workers=2, max_restarts=0, hang_timeout=1.5, mode="find_unused", cases="skip")
+    assert conf.options("spleen") == Options(
+        workers=2, max_restarts=0, hang_timeout=1.5, mode="find_unused", cases="skip"
+    )
     assert (conf.enabled("Unet-v1.2"), conf.enabled("spleen")) == (True, False)
 
 

@@ -36,6 +36,22 @@ PATCHES = {
         "torch gets its device and its seed once the script imports it, which may be after setting variables.",
         "training/test_run.py::test_a_restart_draws_what_the_first_attempt_drew",
     ),
+    # In a supervised worker, unless `cases` is off.
+    "batch_indices": Patch(
+        "the iterators of torch's DataLoader and of MONAI's ThreadBuffer",
+        "A batch need carry no file name, and a loader's worker passes on only the text of its error.",
+        "data/test_naming.py::test_a_case_is_named_wherever_it_is_loaded",
+    ),
+    "loader_thread_error": Patch(
+        "threading.excepthook",
+        "When its thread fails, ThreadDataLoader ends the epoch without an error, and SmartCacheDataset hangs.",
+        "data/test_naming.py::test_a_case_is_named_wherever_it_is_loaded",
+    ),
+    "skip_cases": Patch(
+        "MONAI's datasets and partition_dataset, under cases=skip",
+        "A script, a template or a config builds its own data lists.",
+        "data/test_skipping.py::test_a_bad_case_is_left_out_and_comes_back",
+    ),
     # In a bundle's worker, under a launcher.
     "bundle_set_device": Patch(
         "torch.cuda.set_device",

@@ -6,6 +6,7 @@ SUPERVISION = "MONAI_DDP_SUPERVISION"  # "off" trains on one worker, as on Windo
 CHANNEL = "MONAI_DDP_CHANNEL"  # the inherited socket for messages
 JOB_MARK = "MONAI_DDP_JOB"  # finds every process of a job, however it was started
 SETUP = "MONAI_DDP_SETUP"  # "module:function", to call before the script
+EXAMINER = "MONAI_DDP_EXAMINER"  # "module:function", which looks into the script's error
 STATE_DIR = "MONAI_DDP_STATE_DIR"
 DEVICE = "MONAI_DDP_DEVICE"
 BACKEND = "MONAI_DDP_BACKEND"
@@ -17,5 +18,7 @@ PARENT = "MONAI_DDP_PARENT"
 SPEC = "MONAI_DDP_SPEC"  # the `WorkerContext`, as JSON
 SEED = "MONAI_DDP_SEED"  # for a script that seeds nothing itself
 STORE_POLICY = "MONAI_DDP_STORE"  # what the user allows to be done to an MLflow store
+SKIPPED = "MONAI_DDP_SKIPPED"  # under cases=skip: a key for each case to leave out
+SKIPPED_NAMES = "MONAI_DDP_SKIPPED_NAMES"  # the same in words, for the MLflow run
 
 SERVER_MASK = "MONAI_DDP_SERVER_MASK"  # a MONAI Label server's own CUDA_VISIBLE_DEVICES, which a request overwrites

@@ -113,6 +113,7 @@ def command(script: str, arguments: tuple[str, ...], **options: Any) -> None:
         state_dir=options["state_dir"],
         options=parse_options(settings, prefix="--"),
         placement=_place(options["nproc_per_node"], options["gpus"]),
+        pipeline=[script],
         shares_state_dir=(options["nnodes"] or "1").strip() not in ("1", "1:1"),
         job=job,
     )

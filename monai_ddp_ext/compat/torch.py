@@ -55,6 +55,8 @@ COLLECTIVE_HOOK = PrivateNames(
     "torch._C:_dispatch_get_all_op_names",
     "torch._C:_dispatch_keyset_full_after",
 )
+_LOADER = "torch.utils.data.dataloader:_BaseDataLoaderIter"
+LOADER_INDICES = PrivateNames("torch", "Naming the cases of a batch", f"{_LOADER}._next_index", f"{_LOADER}._reset")
 LATE_BINDING = PrivateNames("torch", "Putting a script that chooses no GPU on its own", "torch.cuda:_lazy_call")
 COLLECTIVE_COUNTS = PrivateNames(
     "torch",

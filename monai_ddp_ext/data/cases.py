@@ -1,6 +1,7 @@
 """Telling which cases a dataset holds, without loading any."""
 
 import os
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -38,6 +39,22 @@ def contents(dataset: Any) -> list[Case]:
 def as_case(item: Any) -> Case:
     entries = item.items() if isinstance(item, Mapping) else [("", item)]
     return {str(key): list(_plain_values(value)) for key, value in entries}
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.search(r"[\\/]|\.[a-zA-Z]\w{1,4}$", value))
+
+
+def files_of(case: Case) -> tuple[str, ...]:
+    """Not those in its metadata, which changes while the case stays the same."""
+    return tuple(
+        dict.fromkeys(value for key, values in case.items() if "meta" not in key for value in values if is_path(value))
+    )
+
+
+def listed_files_of(item: Mapping[str, Any]) -> tuple[str, ...]:
+    """`files_of` for an entry of a data list, without reading the arrays that it may hold."""
+    return files_of(as_case({key: value for key, value in item.items() if not hasattr(value, "shape")}))
 
 
 def _plain_values(value: Any) -> Iterator[Any]:

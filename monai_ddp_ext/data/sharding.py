@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from monai_ddp_ext import collectives
 from monai_ddp_ext.data.cases import contents, listed_cases
+from monai_ddp_ext.data.skipping import without_skipped
 from monai_ddp_ext.errors import UsageError, stream_refusal
 
 
@@ -45,7 +46,9 @@ class TrainingShard:
 
 def own_cases(cases: list[Any], is_train: bool) -> list[Any]:
     """This rank's part of a data list, for an app that would otherwise cache every case on every rank."""
-    if is_train:  # Padded, as every worker must take equally many steps.
+    cases = without_skipped(cases)
+    if is_train and cases:  # Padded, as every worker must take equally many steps.
+        cases = list(islice(cycle(cases), max(len(cases), collectives.size())))
         return partition_dataset(cases, num_partitions=collectives.size(), even_divisible=True)[collectives.rank()]
     return cases[collectives.rank() :: collectives.size()]
 

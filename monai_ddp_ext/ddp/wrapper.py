@@ -19,6 +19,7 @@ from monai_ddp_ext.ddp.analysis.policy import Decision
 from monai_ddp_ext.ddp.analysis.usage import Trait
 from monai_ddp_ext.ddp.auto import Averager
 from monai_ddp_ext.ddp.contents import Contents, trained_parameters
+from monai_ddp_ext.ddp.nan_warning import NanWarning
 from monai_ddp_ext.ddp.placement import current_gpu, module_device
 from monai_ddp_ext.ddp.reducer.buckets import MIB
 from monai_ddp_ext.ddp.reducer.coordinator import GroupLink
@@ -105,6 +106,7 @@ class AutoDDP(DistributedDataParallel):
     def _watch(self, link: GroupLink) -> None:
         """Start watching the parameters that the network has now."""
         contents = Contents(self.module, self.parameters_to_ignore)
+        self._nan_warning = NanWarning(self._record.network, list(self.module.parameters()), link.rank)
         self._watcher: Guard | Averager
         if self._record.pinned:
             self._watcher = Guard(contents, self._record, link, getattr(self, "reducer", None))
@@ -125,6 +127,7 @@ class AutoDDP(DistributedDataParallel):
             self._watcher.detach()
             self._watch(self._watcher.link)
             self._watcher.traits |= Trait.SUSPECT
+        self._nan_warning.look()
         self._watcher.inputs = (inputs, kwargs) if records else None
         if isinstance(self._watcher, Guard):
             if records and not self.require_backward_grad_sync:
@@ -151,7 +154,7 @@ class AutoDDP(DistributedDataParallel):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        del state["_watcher"]
+        del state["_watcher"], state["_nan_warning"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -128,6 +128,29 @@ _CAUSES = (
         "turn off mixed precision.",
     ),
     Cause(
+        "bad_case",
+        "a case cannot be used",
+        "Replace or remove that case. `monai-ddp cases check` looks at all the others.",
+    ),
+    Cause(
+        "label_out_of_range",
+        "a label has a value that is no class",
+        "Classes count from 0. Correct the label, map its values with MapLabelValued, or give the network more "
+        "output channels.",
+    ),
+    Cause(
+        "transform_failed",
+        "a transform failed",
+        "Compare that case with one that works, and with what the transform expects: `monai-ddp cases check` shows "
+        "how the cases differ.",
+    ),
+    Cause(
+        "shape_mismatch",
+        "a shape does not fit",
+        "Image and label must have one shape, and the channels that the network expects. Bring the cases to a size "
+        "that it takes, with a crop and SpatialPadd or DivisiblePadd.",
+    ),
+    Cause(
         "gpu_fault",
         "the GPU or its driver reported a fault",
         "Train again. If it recurs on the same GPU, look at `nvidia-smi -q` and for Xid lines in `dmesg`, and leave "

@@ -6,13 +6,15 @@ from pathlib import Path
 from time import time
 from typing import Any
 
+from monai_ddp_ext.diagnose.job.bad_cases import BadCase
 from monai_ddp_ext.diagnose.job.frames import location
 from monai_ddp_ext.diagnose.job.records import Outcome, WorkerRecord
 from monai_ddp_ext.diagnose.job.root_cause import Verdict, signal_name
 from monai_ddp_ext.errors import TrainingFailed
 
 FORMAT = 1
-_ATTEMPTS_IN_FULL, _WARNINGS_SHOWN = 5, 3
+_ATTEMPTS_IN_FULL, _WARNINGS_SHOWN, _SKIPPED_SHOWN = 5, 3, 4
+_FROM_VERDICT = ("cause", "summary", "rank", "evidence", "remedy", "case")
 _DURING = {"train": "training", "validate": "validating", "save": "saving"}
 
 
@@ -37,7 +39,7 @@ class Attempt:
     def findings(self) -> dict[str, Any]:
         return {
             "status": self.status,
-            **{name: getattr(self.verdict, name, None) for name in ("cause", "summary", "rank", "evidence", "remedy")},
+            **{name: getattr(self.verdict, name, None) for name in _FROM_VERDICT},
             **{name: getattr(self.culprit, name, None) for name in ("device", "host", "phase")},
         }
 
@@ -56,6 +58,7 @@ class Report:
     path: Path | None = None
     warnings: tuple[str, ...] = ()
     """For the closing lines, each once, from all attempts."""
+    skipped: tuple[BadCase, ...] = ()
 
     def after(self, attempt: Attempt) -> "Report":
         """With one more attempt. Between the first and the latest few, only the verdicts are kept."""
@@ -89,7 +92,9 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         attempts = [attempt.to_dict() for attempt in self.attempts]
-        return {"format": FORMAT, **self.attempts[-1].findings(), "warnings": list(self.warnings), "attempts": attempts}
+        skipped = [{"file": case.file, "reason": case.reason} for case in self.skipped]
+        more = {"skipped": skipped, "warnings": list(self.warnings), "attempts": attempts}
+        return {"format": FORMAT, **self.attempts[-1].findings(), **more}
 
     def account(self) -> str:
         """What ended the latest attempt."""
@@ -106,11 +111,16 @@ class Report:
 
     def message(self) -> str:
         """The closing lines. MONAI Label shows only a training's last 20, so they are few."""
-        return "\n".join([*(f"Warning: {warning}" for warning in self.warnings[-_WARNINGS_SHOWN:]), self._ending()])
+        lines = [f"Warning: {warning}" for warning in self.warnings[-_WARNINGS_SHOWN:]]
+        lines += [f"Left out {case}." for case in self.skipped[:_SKIPPED_SHOWN]]
+        if (more := len(self.skipped) - _SKIPPED_SHOWN) > 0:
+            lines.append(f"Left out {more} more, which {self.path or 'the report'} lists.")
+        lines += ["A case that was left out comes back once its file changes."] * bool(self.skipped)
+        return "\n".join([*lines, self._ending()])
 
     @property
     def is_uneventful(self) -> bool:
-        return self.status == "finished" and len(self.attempts) == 1 and not self.warnings
+        return self.status == "finished" and len(self.attempts) == 1 and not (self.warnings or self.skipped)
 
     def _ending(self) -> str:
         restarts = len(self.attempts) - 1

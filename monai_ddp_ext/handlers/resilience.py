@@ -23,6 +23,7 @@ from monai_ddp_ext.compat import ignite as ignite_compat
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.events import add_first, add_last, attached
 from monai_ddp_ext.handlers.exact_validation import ExactValidation
+from monai_ddp_ext.handlers.loss_check import LossCheck
 from monai_ddp_ext.launch import heartbeat
 from monai_ddp_ext.training import format_1
 from monai_ddp_ext.training.context import WorkerContext
@@ -126,6 +127,8 @@ class ResilienceHandler:
         may_stop_midway = attached([trainer], TimeLimit) or not all(handler.epoch_level for handler in midway)
         if any(collectives.all_gather_object(bool(may_stop_midway))):
             trainer.add_event_handler(Events.ITERATION_COMPLETED, self._termination.agree)
+        if self._context.options.cases != "off":
+            LossCheck(lambda: self._nan).attach(trainer)
         add_first(trainer, Events.EPOCH_COMPLETED, self._check_epoch)
         # Last: after the app has loaded its starting weights, and after it has validated and stepped its scheduler.
         add_last(trainer, Events.STARTED, self._begin)

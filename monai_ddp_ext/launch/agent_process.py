@@ -44,16 +44,17 @@ class AgentLink:
                 pass_fds=[theirs.fileno(), read_end, self._kill_pipe],
                 start_new_session=True,
             )
-        self._agent = Connection(ours.detach())
+        self._agent, self._env = Connection(ours.detach()), env
         self.is_usable, self._is_alone, self._has_cleaned_up = True, True, True
 
     def run(self, job: Job, attempt: int, may_restart: bool, stop: StopRequests) -> Outcome:
         placement, interpreter = job.placement, os.environ.get("PYTHON_EXEC") or sys.executable
         entry = protocol.python_command("monai_ddp_ext.launch.worker.main", interpreter) if job.python else []
+        changed = {name: value for name, value in job.env.items() if self._env.get(name) != value}
         spec = {
             "attempt": attempt,
             "command": [*entry, *map(str, job.argv)],
-            "envs": [placement.environment(rank, job.show_spare_gpus) for rank in range(placement.workers)],
+            "envs": [changed | placement.environment(rank, job.show_spare_gpus) for rank in range(placement.workers)],
             "devices": [placement.device_name(rank) for rank in range(placement.workers)],
             "hang_timeout": job.hang_timeout,
             "stop_timeout": job.stop_timeout,

@@ -36,6 +36,9 @@ class Job:
     """Seconds that workers get to end by themselves after a stop signal."""
     stop: threading.Event = field(default_factory=threading.Event, compare=False)
     """Set it to stop the job from another thread."""
+    examiner: str | None = None
+    """"module:function", called first in each worker with a function that ends the worker on an error. It returns a
+    function that is given the worker's error, once that has been reported, and may send notices about it."""
 
     def __post_init__(self) -> None:
         if not self.argv or list(self.argv) == ["-m"]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from monai_ddp_ext.compat.system import why_unsupervised
 from monai_ddp_ext.devices import Placement, inventory, within_reach
@@ -22,7 +22,7 @@ from monai_ddp_ext.launch.job import Job
 from monai_ddp_ext.launch.state_dir import StateDir
 from monai_ddp_ext.launch.stopping import StopRequests
 from monai_ddp_ext.launch.unsupervised import Unsupervised
-from monai_ddp_ext.variables import SETUP, STATE_DIR, STORE_POLICY
+from monai_ddp_ext.variables import EXAMINER, SETUP, STATE_DIR, STORE_POLICY
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,21 @@ _WAIT_FOR_MEMORY = 30.0
 _RUN_STATUS: dict[str, Any] = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 
 
-def supervise(job: Job, judge: Callable[[Path, bool], Verdict | None] | None = None) -> Report:
+class RestartPolicy(Protocol):
+    """Restarts that change the job. They must be finite in number, since `max_restarts` does not count them."""
+
+    may_restart: bool
+
+    def after(self, verdict: Verdict | None, outcome: Outcome, job: Job) -> tuple[Verdict | None, Job | None]:
+        """Called after every attempt. Returns the verdict to report, and the job to restart with, if any."""
+
+    def added_to(self, report: Report) -> Report:
+        """The report, with what was changed."""
+
+
+def supervise(
+    job: Job, judge: Callable[[Path, bool], Verdict | None] | None = None, policy: RestartPolicy | None = None
+) -> Report:
     """Run the job and write its report. A job that fails is returned; one that cannot be started raises `UsageError`.
 
     Any thread may call this. The environment is never changed, and signal handlers are put back. Where the
@@ -44,14 +58,15 @@ def supervise(job: Job, judge: Callable[[Path, bool], Verdict | None] | None = N
         stop = cleanup.enter_context(StopRequests(job))
         folder = StateDir(job.state_dir)
         cleanup.callback(folder.tidy)
-        report = _attempt_until_done(job, folder, stop)
+        report = _attempt_until_done(job, folder, stop, policy)
+        report = policy.added_to(report) if policy else report
         if judge and (verdict := judge(folder.path, report.status == "finished")):
             report = replace(report, attempts=(*report.attempts[:-1], replace(report.attempts[-1], verdict=verdict)))
         _close_runs(folder.path, report, job.env.get(STORE_POLICY, "repair"))
         return replace(report, path=folder.write(report))
 
 
-def _attempt_until_done(job: Job, folder: StateDir, stop: StopRequests) -> Report:
+def _attempt_until_done(job: Job, folder: StateDir, stop: StopRequests, policy: RestartPolicy | None) -> Report:
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, OSError, ValueError):
             stream.flush()
@@ -63,17 +78,25 @@ def _attempt_until_done(job: Job, folder: StateDir, stop: StopRequests) -> Repor
         folder.reserve_space()
         while True:
             started = time.time()
-            outcome = agent.run(job, len(report.attempts), restarts < job.max_restarts, stop)
+            may_restart = restarts < job.max_restarts or bool(policy and policy.may_restart)
+            outcome = agent.run(job, len(report.attempts), may_restart, stop)
             verdict = root_cause(outcome)
             if verdict and verdict.cause == "killed":
                 stop.sleep(PAUSE_AFTER_SIGNAL)  # whoever killed a worker may be about to end us too
             if stop.signal and verdict:
                 verdict = stopped(stop.signal)
+            verdict, changed = policy.after(verdict, outcome, job) if policy else (verdict, None)
             verdict, placement = _what_next(verdict, outcome, job.placement)
             report = report.after(Attempt.of(outcome, verdict, started))
+            if changed and not (outcome.can_rendezvous_again or len(outcome.endings) == 1):
+                changed = None
+            if changed:
+                job, placement = changed, changed.placement
             if verdict is None or placement is None:
                 return report
-            if verdict.status == "regrouped":
+            if changed:
+                logger.warning("%s\nRestarting without the case(s) at fault.", report.account())
+            elif verdict.status == "regrouped":
                 logger.info("%s Restarting the workers to take it in.", verdict.evidence)
             elif restarts < job.max_restarts:
                 restarts += 1
@@ -115,6 +138,8 @@ def environment(job: Job, folder: Path) -> dict[str, str]:
     env = {**os.environ, **job.env, STATE_DIR: str(folder)}
     if job.placement.workers > 1:
         env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
+    if job.examiner:
+        env[EXAMINER] = job.examiner
     if job.setup:
         env[SETUP] = job.setup
     return env

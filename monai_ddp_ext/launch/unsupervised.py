@@ -57,7 +57,7 @@ class Unsupervised:
         with tempfile.TemporaryDirectory(prefix="monai-ddp-", ignore_cleanup_errors=True) as folder:
             messages, started = Path(folder, "messages"), time.monotonic()
             messages.touch()
-            env = self._environment(job, messages)
+            env = self._environment(job, messages, attempt)
             worker = subprocess.Popen([*entry, *map(str, job.argv)], env=env, cwd=job.cwd, stderr=subprocess.PIPE)
             copier = threading.Thread(target=self._pass_on, args=(worker.stderr,), daemon=True)
             copier.start()
@@ -77,11 +77,11 @@ class Unsupervised:
     def close(self) -> None:
         processes.kill_all(lambda: processes.of_job(self._job_id))
 
-    def _environment(self, job: Job, messages: Path) -> dict[str, str]:
+    def _environment(self, job: Job, messages: Path, attempt: int) -> dict[str, str]:
         with socket.create_server((_LOOPBACK, 0)) as probe:
             master = probe.getsockname()
-        env = {**self._env, **job.placement.environment(0, job.show_spare_gpus)}
-        env |= worker_variables(NodeRanks(), master, self._job_id, attempt=0, max_restarts=0)[0]
+        env = {**self._env, **job.env, **job.placement.environment(0, job.show_spare_gpus)}
+        env |= worker_variables(NodeRanks(), master, self._job_id, attempt=attempt, max_restarts=0)[0]
         if env.get(MASK) == "":
             env[MASK] = "-1"  # On Windows an empty variable counts as unset.
         return env | {

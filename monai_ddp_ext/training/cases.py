@@ -1,13 +1,11 @@
 """A training's cases as facts for a fingerprint: by their files' content, and their names within the data folder."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import takewhile
 from pathlib import PureWindowsPath
-from typing import Any
 
-from monai_ddp_ext.data.cases import Case
+from monai_ddp_ext.data.cases import Case, is_path
 from monai_ddp_ext.data.checksums import file_checksums
 from monai_ddp_ext.training.fingerprint import Facts, checksum
 
@@ -18,7 +16,7 @@ def case_facts(cases: Iterable[Case], name: str) -> Facts:
     paths: dict[str, set[str]] = defaultdict(set)
     for case in distinct:
         for key, values in case.items():
-            paths[key].update(filter(_is_path, values))
+            paths[key].update(filter(is_path, values))
     names = {key: _within_common_folder(files) for key, files in paths.items()}
     listed = [[[names[key].get(value, value) for value in values] for key, values in case.items()] for case in distinct]
     contents = file_checksums(set().union(*paths.values()))
@@ -27,10 +25,6 @@ def case_facts(cases: Iterable[Case], name: str) -> Facts:
         if found := sorted((names[key][path], contents[path]) for path in files if path in contents):
             facts[f"{key} files of {name}".strip()] = checksum(found)
     return facts
-
-
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str) and bool(re.search(r"[\\/]|\.[a-zA-Z]\w{1,4}$", value))
 
 
 def _within_common_folder(paths: set[str]) -> dict[str, str]:

@@ -19,7 +19,7 @@ from monai_ddp_ext.options import Options
 from monai_ddp_ext.tracking.writer.closing import forget_runs
 from monai_ddp_ext.training.fingerprint import Fingerprint, changes
 from monai_ddp_ext.training.record import Ending, TrainingRecord
-from monai_ddp_ext.variables import SPEC, STATE_DIR
+from monai_ddp_ext.variables import SKIPPED, SPEC, STATE_DIR
 
 if TYPE_CHECKING:
     import torch
@@ -94,7 +94,9 @@ class WorkerContext:
         earlier = saved() if is_restart or is_wanted else None
         differences = "; ".join(changes(earlier or {}, fingerprint))
         resumes = earlier is not None and (is_restart or not differences)
-        if resumes and differences:
+        if resumes and differences and os.environ.get(SKIPPED):
+            logger.info("Resuming without the cases that were left out.")
+        elif resumes and differences:
             logger.warning("Resuming after a restart, although %s. Seed what the script draws at random.", differences)
         elif differences:
             logger.warning("Starting anew, and not resuming the training in %s: %s.", self.state_dir, differences)

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ class NanCheck:
     def __init__(self) -> None:
         self._modules: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
         self._placeholders: set[str] = set()
+        self._infinite: set[str] = set()  # parameters that are so on purpose
         self._sums: list[float] = []
         self._scales: dict[int, float] = {}
         self._skips = 0.0
@@ -24,15 +25,22 @@ class NanCheck:
     def watch(self, name: str, module: nn.Module) -> None:
         """Call it before the first step. A buffer that is NaN then is meant to be, unless it is a statistic."""
         self._modules[name] = module
-        self._placeholders |= {key for key in _holding_nan(name, module, "buffers") if ".running_" not in key}
+        self._placeholders |= {key for key in _holding(name, module, "buffers") if ".running_" not in key}
+        self._infinite |= set(_holding(name, module, "parameters", torch.isinf))
 
-    def bad_weights(self) -> str | None:
+    def bad_weights(self, with_buffers: bool = True) -> str | None:
         """Under a GradScaler, NaN never reaches the parameters, but it does reach BatchNorm's statistics."""
-        for kind in ("parameters", "buffers"):
-            found = [key for name, module in self._modules.items() for key in _holding_nan(name, module, kind)]
+        for kind in ("parameters", "buffers") if with_buffers else ("parameters",):
+            found = [key for name, module in self._modules.items() for key in _holding(name, module, kind)]
             if found := [key for key in found if key not in self._placeholders]:
                 more = f" and {len(found) - 1} more" * (len(found) > 1)
                 return f"the {'weights' if kind == 'parameters' else kind} ({found[0]}{more}) are NaN"
+        for name, module in self._modules.items():
+            trained = {
+                f"{name}.{key}" for key, each in module.named_parameters() if each.requires_grad
+            } - self._infinite
+            for key in trained.intersection(_holding(name, module, "parameters", torch.isinf)):
+                return f"the weights ({key}) are infinite"
         return None
 
     def skipped_steps(self, scalers: Iterable[Any], output: Any = None) -> str | None:
@@ -46,7 +54,7 @@ class NanCheck:
             return "the GradScaler has skipped so many steps that its scale is 0"
         if sums == self._sums:  # Each skipped step has lowered the scale once.
             self._skips += max(_times_lowered(scaler, before.get(id(scaler))) for scaler in scalers)
-            self._loss_was_finite |= _loss_is_finite(output)
+            self._loss_was_finite |= loss_is_finite(output)
         else:
             self._sums, self._skips, self._loss_was_finite = sums, 0, False
         if round(self._skips) > (_MOST_SKIPS if self._loss_was_finite else _MOST_SKIPS_WITH_NAN_LOSS):
@@ -65,9 +73,9 @@ def _tensors(modules: Iterable[nn.Module], kind: str) -> Iterator[tuple[str, tor
                 yield key, tensor
 
 
-def _holding_nan(name: str, module: nn.Module, kind: str) -> list[str]:
-    """Only NaN counts: masks and observers hold infinities on purpose, and an infinite weight soon gives NaN."""
-    flags = {key: tensor.isnan().any() for key, tensor in _tensors([module], kind) if not tensor.is_meta}
+def _holding(name: str, module: nn.Module, kind: str, test: Callable[..., Any] = torch.isnan) -> list[str]:
+    """By default only NaN counts: masks and observers hold infinities on purpose."""
+    flags = {key: test(tensor).any() for key, tensor in _tensors([module], kind) if not tensor.is_meta}
     return [f"{name}.{key}" for key, flag in flags.items() if flag]
 
 
@@ -75,11 +83,12 @@ def _times_lowered(scaler: Any, earlier: float | None) -> float:
     return math.log(scaler.get_scale() / earlier, scaler.get_backoff_factor()) if earlier else 0
 
 
-def _loss_is_finite(output: Any) -> bool:
-    """True if no loss can be found."""
+def loss_is_finite(output: Any, may_wait: bool = True) -> bool:
+    """True if no loss can be found, or if reading it means waiting for a GPU and that is not allowed."""
     if isinstance(output, Mapping):
-        return all(_loss_is_finite(value) for key, value in output.items() if "loss" in str(key))
+        return all(loss_is_finite(value, may_wait) for key, value in output.items() if "loss" in str(key))
     if isinstance(output, list | tuple):
-        return all(map(_loss_is_finite, output))
-    is_number = isinstance(output, float) or (isinstance(output, torch.Tensor) and output.numel() == 1)
-    return not is_number or math.isfinite(output)
+        return all(loss_is_finite(each, may_wait) for each in output)
+    if isinstance(output, torch.Tensor) and output.numel() == 1 and (may_wait or output.is_cpu):
+        output = output.item()
+    return not isinstance(output, float) or math.isfinite(output)

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import cloudpickle
 
 from monai_ddp_ext.atomic import PARTIAL_SUFFIX
 from monai_ddp_ext.checkpoint.files import Checkpoints
+from monai_ddp_ext.data.failing import hooks
 from monai_ddp_ext.devices import Placement
 from monai_ddp_ext.diagnose.job.root_cause import Verdict
 from monai_ddp_ext.errors import UsageError
@@ -28,6 +30,7 @@ from monai_ddp_ext.training import worker
 from monai_ddp_ext.training.context import WorkerContext, endings_file
 from monai_ddp_ext.training.fingerprint import Fingerprint
 from monai_ddp_ext.training.record import TrainingRecord, unfinished_seed
+from monai_ddp_ext.training.skipped import BadCases
 from monai_ddp_ext.variables import SEED, STORE_POLICY
 
 _INTERRUPTED = Verdict(
@@ -71,6 +74,10 @@ class Training:
     own_checkpoints: OwnCheckpoints | None = None
     extra: Any = None
     """Plain values for the workers' context."""
+    cases: int = 0
+    """How many there are in training and validation together, if that is known."""
+    pipeline: Sequence[str] = ()
+    """The files that define the training. When one changes, cases that were left out are tried again."""
     shares_state_dir: bool = False
     """Other nodes of this job may use the folder too, so only rank 0 can lock it."""
     job: Mapping[str, Any] = field(default_factory=dict)
@@ -91,8 +98,8 @@ def run_training(training: Training) -> Result:
         is_locked = folder and not training.shares_state_dir
         if folder and is_locked:
             stack.enter_context(locked(folder, training.elsewhere))
-            for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
-                partial.unlink()
+            for cut_short in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                cut_short.unlink()
         seed = unfinished_seed(folder) if folder and options.resume == "auto" else None
         uri = training.tracking_uri
         context = WorkerContext(
@@ -111,14 +118,19 @@ def run_training(training: Training) -> Result:
             argv = ["-m", worker.__name__, str(value.with_suffix(""))]
         elif options.max_restarts:
             env[SEED] = str(context.seed)
-        settings = {"max_restarts": options.max_restarts, "hang_timeout": options.hang_timeout, "env": env}
+        settings: dict[str, Any] = {**options.model_dump(include={"max_restarts", "hang_timeout"}), "env": env}
+        bad_cases = None
+        if options.cases != "off":
+            bad_cases = BadCases(options.cases, folder, training.pipeline, training.cases)
+            env |= bad_cases.variables()
+            settings["examiner"] = f"{hooks.__name__}:install"
         job = Job(argv, training.placement, folder, **{**training.job, **settings})
         if own := training.own_checkpoints:
             record = TrainingRecord.read(context.state_dir)
             own.on_start(context.resume_or_clear(training.fingerprint, lambda: _saved_by_script(record)))
 
         endings: dict[str, str] = {}
-        report = supervise(job, lambda job_folder, exited: _judge(training, context, job_folder, exited, endings))
+        report = supervise(job, partial(_judge, training, context, endings), bad_cases)
         if report.status != "finished" or value is None:
             return Result(report)
         for name in endings:  # The checkpoints have served. A script's are the user's to keep.
@@ -157,7 +169,7 @@ def _pickled(training: Training, folder: Path) -> Iterator[Path]:
 
 
 def _judge(
-    training: Training, context: WorkerContext, job_folder: Path, exited_cleanly: bool, endings: dict[str, str]
+    training: Training, context: WorkerContext, endings: dict[str, str], job_folder: Path, exited_cleanly: bool
 ) -> Verdict | None:
     """Workers can exit with 0 without having trained to the end. Fills `endings`, by each trainer's state folder."""
     with suppress(OSError, ValueError):

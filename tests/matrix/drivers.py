@@ -55,6 +55,7 @@ class Driver:
     """A subclass has `train(store)`, and the paths `state_dir` and `mlruns`. All its files are under `work`."""
 
     workers = 1
+    cases = None  # the setting, if not the default
     score = "val_mean_dice"  # in MLflow
 
     def __init__(self, folder):
@@ -124,6 +125,7 @@ class Script(Driver):
 
     def train(self, store):
         flags = ["--nproc-per-node", self.workers, "--max-restarts", 1, "--store", store, "--state-dir", self.state_dir]
+        flags += ["--cases", self.cases] if self.cases else []
         script = Path(__file__).with_name("script.py")
         _become_command("run", *flags, script, self.studies, self.state_dir, self.mlruns.as_uri())
 
@@ -143,7 +145,7 @@ class Bundle(Driver):
         path.write_text(json.dumps(config))
 
     def train(self, store):
-        ours = ["--workers", self.workers, "--store", store]
+        ours = ["--workers", self.workers, "--store", store, *(["--cases", self.cases] if self.cases else [])]
         paths = ["--config_file", "configs/train.json", "--bundle_root", self.work, "--dataset_dir", self.studies]
         _become_command("bundle", "run", *ours, *paths, "--tracking", "mlflow", "--tracking_uri", self.mlruns.as_uri())
 
@@ -205,7 +207,7 @@ class Auto3DSeg(Driver):
         return only
 
     def train(self, store):
-        self.saved_algo()["algo_instance"].train({"ddp_ext.store": store})
+        self.saved_algo()["algo_instance"].train({"ddp_ext.store": store, "ddp_ext.cases": self.cases})
 
     def move_cases(self):
         super().move_cases()

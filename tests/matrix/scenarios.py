@@ -81,6 +81,28 @@ class Scenarios:
             job.runs = read_runs(store_uri(driver.mlruns.parent))[earlier_runs:]
         return job
 
+    @pytest.fixture(scope="class")
+    def skipping(self, tmp_path_factory):
+        """In a folder of its own, one image is cut short, and cases is skip."""
+        driver = self.integration(tmp_path_factory.mktemp("skipping"))
+        driver.cases, path = "skip", driver.studies / toy.CASES[2]
+        content = path.read_bytes()[:-40]
+        path.write_bytes(content)
+        job = driver.run()
+        job.file, job.is_unchanged = str(path), path.read_bytes() == content
+        with patch.dict(os.environ):
+            job.run = read_runs(store_uri(driver.mlruns.parent))[-1]
+        return job
+
+    def test_a_bad_case_is_named_and_left_out(self, skipping):
+        assert (skipping.error, skipping.report["status"]) == (None, "finished"), skipping.output
+        first, _ = skipping.report["attempts"]
+        assert (first["cause"], first["case"], skipping.report["case"]) == ("bad_case", skipping.file, None)
+        assert [entry["file"] for entry in skipping.report["skipped"]] == [skipping.file]
+        assert f"Left out {skipping.file}: LoadImaged cannot read" in "\n".join(skipping.output.splitlines()[-20:])
+        assert skipping.file in skipping.run.tags["ddp.skipped"]
+        assert skipping.is_unchanged and skipping.epochs[-toy.EPOCHS :] == [1, 2, 3, 4]
+
     def test_a_stopped_training_has_not_finished(self, stopped):
         assert (stopped.error, stopped.report["status"]) == (TrainingFailed, "stopped"), stopped.output
         assert (stopped.epochs, len(stopped.report["attempts"])) == ([1, 2], 1)

@@ -41,6 +41,8 @@ class Verdict:
     transient: bool = False
     """Whether another attempt can help."""
     status: Status = "failed"
+    case: str | None = None
+    """The file of the case at fault."""
 
     @classmethod
     def of(cls, cause: Cause | str, rank: int | None, evidence: str) -> "Verdict":
@@ -98,7 +100,7 @@ def signal_name(number: int) -> str:
 
 def _candidates(record: WorkerRecord, outcome: Outcome) -> Iterator[_Candidate]:
     if error := record.error:
-        verdict = _from_error(error, record)
+        verdict = from_error(error, record)
         if not error.is_secondary:
             weight = _weight(verdict)
         elif error.is_from_group and len(outcome.records) > 1:
@@ -107,7 +109,7 @@ def _candidates(record: WorkerRecord, outcome: Outcome) -> Iterator[_Candidate]:
             weight = _Weight.OWN_CONNECTION
         yield weight, error.time, verdict
         if weight >= _Weight.TIMEOUT and error.handled:
-            yield _Weight.HELD_BACK, error.time, _from_error(error.handled, record)
+            yield _Weight.HELD_BACK, error.time, from_error(error.handled, record)
     elif (code := record.exit_code) and not record.ended_by_us:
         tail, moment = _stderr_tail(record), (record.ended or 0) - _HEAD_START.get(code, 0)
         if code not in _HEAD_START and len(outcome.records) > 1 and is_peer_error(tail):
@@ -117,7 +119,7 @@ def _candidates(record: WorkerRecord, outcome: Outcome) -> Iterator[_Candidate]:
             yield _weight(verdict), moment, verdict
     elif record.pending and not record.pending.is_secondary and _all_wait(outcome):
         # Ranks also do ordinary work inside `except` blocks, so this counts only if nobody else holds things up.
-        yield _Weight.HELD_BACK, record.pending.time, _from_error(record.pending, record)
+        yield _Weight.HELD_BACK, record.pending.time, from_error(record.pending, record)
     elif (left := record.returned or (record.ended if not record.ended_by_us else None)) and _was_missed(outcome):
         evidence = f"Worker {record.rank} ended without an error while the others still waited for it."
         yield _Weight.LEFT_EARLY, left, Verdict("hang", "it left early", record.rank, evidence, _SAME_STEPS)
@@ -178,7 +180,7 @@ def _from_snapshots(outcome: Outcome, weight: _Weight, verdict: Verdict) -> Verd
     return replace(verdict, rank=None) if verdict.cause == "hang" and len(outcome.records) > 1 else verdict
 
 
-def _from_error(error: Raised, record: WorkerRecord) -> Verdict:
+def from_error(error: Raised, record: WorkerRecord) -> Verdict:
     own = error.own
     innermost = own[-1]
     if innermost.text.startswith("KeyboardInterrupt"):

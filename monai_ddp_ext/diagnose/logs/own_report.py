@@ -9,7 +9,7 @@ from monai_ddp_ext.diagnose.logs.lines import Line, Position
 _FAILED = re.compile(r"(?:^|TrainingFailed: )Training failed(?: on worker (\d{1,6}) \(.{0,300}?\)[\w ]*)?: (.*)\.$")
 _STOPPED = re.compile(r"(?:^|TrainingFailed: )Training was stopped\. (.+)")
 _LAST_LINE = re.compile(r"(It had \d+ restarts?\.|Full report: )")
-_RESTART = re.compile(r"Restart \d+ of \d+: \d+ worker")
+_RESTART = re.compile(r"Restart \d+ of \d+: \d+ worker|Restarting without the case")
 _FIELD = re.compile(r'"(format|cause|summary|rank|evidence|remedy|attempts)": ?"?(.*?)(?:"?,(?= ?"\w+":|$)|$)')
 
 # The supervisor words some causes more exactly than CAUSES does.
@@ -45,7 +45,7 @@ class ClosingReader:
             self._read_report(line)
         if "Training " in body and (headline := _headline(line)):
             self.closing, self._following = headline, []
-        elif body.startswith("Restart ") and _RESTART.match(body):
+        elif body.startswith("Restart") and _RESTART.match(body):
             self.restarted = True
         elif self.closing and self._following is not None:
             self.closing.evidence = self.closing.evidence or body

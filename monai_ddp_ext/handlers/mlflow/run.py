@@ -22,7 +22,7 @@ from monai_ddp_ext.launch import attempt
 from monai_ddp_ext.tracking.writer.spool import Batch, Header, Point, Status, find_spools, job_home, now, user_home
 from monai_ddp_ext.tracking.writer.store import store_path, usable_uri
 from monai_ddp_ext.tracking.writer.writer import Entry, Writer
-from monai_ddp_ext.variables import JOB_MARK, STATE_DIR, STORE_POLICY
+from monai_ddp_ext.variables import JOB_MARK, SKIPPED_NAMES, STATE_DIR, STORE_POLICY
 
 logger = logging.getLogger(__name__)
 
@@ -109,6 +109,8 @@ class SharedRun:
             for entry in self._early if self._saved else self._early + self._early_points:
                 self._writer.put(entry)
             self._early, self._early_points = [], []
+            if skipped := os.environ.get(SKIPPED_NAMES):
+                self.log(Batch(tags={"ddp.skipped": skipped}))
             if self._saved:
                 self._repeats = Counter({(key, step): count for key, step, count in self._saved["repeats"]})
         if self._sampling and not self._sampler:

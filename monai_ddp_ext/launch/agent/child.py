@@ -66,7 +66,7 @@ class Child:
         self.last_collectives: dict[str, int] = {}  # how many it had started when its script ended
         self._ready = self._dumped = False
         self._sent: set[int] = set()
-        self.has_answered = True
+        self.has_answered, self.is_examining = True, False
         self._exit_time: float | None = None
         threading.Thread(target=self._await_exit, daemon=True).start()
 
@@ -122,6 +122,8 @@ class Child:
                     record.pending = message["pending"] and Raised.from_dict(message["pending"])
             case "error" if not record.ended_by_us:
                 record.error = Raised.from_dict(message["error"])
+            case "examining":
+                self.is_examining = message["is_on"]
             case "notice":
                 record.notices.append(message["notice"])
             case "returned":

@@ -28,6 +28,7 @@ _WAIT_FOR_REAL_ERROR = 3.0  # after a worker has only lost its connection
 _WAIT_FOR_ANSWERS = 0.5
 _WAIT_FOR_EXIT = 3.0  # between SIGTERM and SIGKILL
 _WAIT_FOR_HELPERS = 0.5
+_WAIT_FOR_EXAMINATION = 60.0  # while a failed worker loads cases again, to find the one at fault
 _SILENCE_AFTER_FAILURE = 6.0  # after which a node is lost
 _SILENCE_WHILE_HEALTHY = 30.0
 _WAIT_FOR_READER = 30.0  # of our error stream, if it is slow
@@ -78,6 +79,10 @@ class Watch:
             self._end_workers(ending.signal or signal.SIGTERM, self._spec.stop_timeout)
         elif ending.kind != "finished":
             self._collect_errors_and_stacks(ending)
+            self._wait(
+                lambda: bool(stop_signal()) or not any(child.is_examining for child in self._running()),
+                _WAIT_FOR_EXAMINATION,
+            )
             self._end_workers(signal.SIGTERM, _WAIT_FOR_EXIT)
         return self._with_other_nodes(ending, self._clean_up(), stop_signal)
 

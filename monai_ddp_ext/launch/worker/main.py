@@ -10,6 +10,7 @@ import runpy
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
@@ -20,7 +21,7 @@ from monai_ddp_ext import notices
 from monai_ddp_ext.after_import import after_import
 from monai_ddp_ext.launch import protocol
 from monai_ddp_ext.launch.worker import heartbeat, stack_reporter
-from monai_ddp_ext.variables import DEVICE, SEED, SETUP
+from monai_ddp_ext.variables import DEVICE, EXAMINER, SEED, SETUP
 
 
 def main() -> None:
@@ -35,16 +36,35 @@ def main() -> None:
         stack_reporter.start(end)
     notices.send_with(lambda notice: protocol.post(end, kind="notice", notice=notice))
     atexit.register(_let_gloo_finish)
+    examine: Callable[[BaseException], None] | None = None
+
+    def report(error: BaseException) -> None:
+        protocol.post(end, kind="examining", is_on=examine is not None)
+        protocol.post(end, kind="error", error=stack_reporter.describe(error))
+        if not isinstance(error, SystemExit):
+            _print(error)
+        if examine:
+            examine(error)
+            protocol.post(end, kind="examining", is_on=False)
+
+    def fail(error: BaseException) -> None:
+        """For a thread. The main thread may be waiting for it, or would go on as though its data had ended."""
+        if os.getpid() == pid:
+            report(error)
+            os._exit(1)
+        _print(error)
+
+    if examiner := os.environ.pop(EXAMINER, None):
+        examine = pkgutil.resolve_name(examiner)(fail)
     try:
         _run(sys.argv[1:])
     except BaseException as error:
         if os.getpid() != pid or (isinstance(error, SystemExit) and error.code in (0, None)):
             raise
         error.__traceback__ = _without_our_frames(error.__traceback__)
-        protocol.post(end, kind="error", error=stack_reporter.describe(error))
+        report(error)
         if isinstance(error, SystemExit):
             raise
-        _print(error)
         raise SystemExit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1) from None
     finally:
         if os.getpid() == pid:

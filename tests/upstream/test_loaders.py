@@ -1,0 +1,27 @@
+"""What naming a failing case relies on."""
+
+import pytest
+import torch
+from monai.data import SmartCacheDataset
+
+pytestmark = pytest.mark.end_to_end
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_come_in_the_order_of_next_index(workers, monkeypatch):
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+    asked, stock, reset = [], _BaseDataLoaderIter._next_index, _BaseDataLoaderIter._reset
+    monkeypatch.setattr(_BaseDataLoaderIter, "_next_index", lambda self: asked.append(stock(self)) or asked[-1])
+    monkeypatch.setattr(_BaseDataLoaderIter, "_reset", lambda *args, **kwargs: asked.clear() or reset(*args, **kwargs))
+    data = list(range(9))
+    loader = torch.utils.data.DataLoader(data, 2, shuffle=True, num_workers=workers, persistent_workers=bool(workers))
+    assert iter(loader)._dataset is data
+    assert [batch.tolist() for batch in loader] == asked
+
+
+def test_a_smart_cache_counts_from_its_start_pos():
+    dataset = SmartCacheDataset(list(range(6)), [], 0.5, cache_num=2, shuffle=False, progress=False)
+    dataset.update_cache()
+    assert dataset[0] == dataset._start_pos == 1
+    dataset.shutdown()

@@ -71,6 +71,7 @@ def run_script(
         name=title,
         elsewhere="use another work_dir",
         own_checkpoints=OwnCheckpoints(start, end),
+        pipeline=[str(path) for path in folder.glob("scripts/*.py")] + [str(path) for path in folder.glob("configs/*")],
         extra={"algo_folder": str(folder), "memory": tightest},
         job={"setup": "monai_ddp_ext.auto3dseg.worker:prepare"},
     )

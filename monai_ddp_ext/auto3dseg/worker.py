@@ -4,10 +4,13 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from monai.auto3dseg.utils import datafold_read
+from monai.bundle import ConfigParser
 
 from monai_ddp_ext.atomic import replacing
 from monai_ddp_ext.auto3dseg.command import Command
@@ -19,6 +22,7 @@ from monai_ddp_ext.auto3dseg.nan import NanWatch
 from monai_ddp_ext.auto3dseg.restart import Restart, plan_restart, with_settings
 from monai_ddp_ext.auto3dseg.torch_view import show_to, torch_views
 from monai_ddp_ext.auto3dseg.tracker import Tracker
+from monai_ddp_ext.data.check import warn_of_cases
 from monai_ddp_ext.devices import worker_device
 from monai_ddp_ext.training.context import WorkerContext
 from monai_ddp_ext.training.record import TrainingRecord
@@ -29,6 +33,9 @@ def prepare() -> None:
     folder, rank, pid = Path(context.extra["algo_folder"]), int(os.environ["RANK"]), os.getpid()
     state_dir, config, options = context.state_dir, command.config(), context.options
     record = TrainingRecord.read(state_dir) or TrainingRecord()
+
+    if rank == 0 and options.cases != "off":
+        _check_cases(config)
 
     restart = Restart()
     if context.attempt or record.saved:
@@ -57,6 +64,15 @@ def prepare() -> None:
     save = _atomic_save(Heartbeat(), NanWatch() if rank == 0 else None, record_save)
     show_to(folder, torch_views(device, int(os.environ["WORLD_SIZE"]), context.extra["memory"], save))
     invert_geometry_only()
+
+
+def _check_cases(config: ConfigParser) -> None:
+    with suppress(Exception):  # A template with other keys, or a data list that it will refuse itself.
+        keys = ("data_list_file_path", "data_file_base_dir", "fold")
+        training, validation = datafold_read(*map(config.get_parsed_content, keys))
+        # A template may map other values to its classes, and then lists them in class_index.
+        classes = None if config.get("class_index") else config.get("output_classes")
+        warn_of_cases(training, validation, range(classes) if isinstance(classes, int) else None)
 
 
 def _within(folder: Path, name: str) -> str:

@@ -13,7 +13,7 @@ from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.variables import SKIPPED
 
 _listed: dict[str, tuple[str, ...]] = {}  # Every case that a data list held, by `case_key`.
-_TRIED_WHEN_STOPPING = 3
+_left_out: set[str] = set()
 
 
 def case_key(files: Iterable[str]) -> str:
@@ -48,11 +48,22 @@ def without_skipped(items: Any) -> Any:
     kept = [item for item, key in zip(items, keys, strict=True) if key not in skipped]
     if len(kept) == len(items):
         return items
+    _left_out.update(skipped.intersection(keys))
     notices.send(left_out=sorted(skipped.intersection(keys)))
     if not kept and not is_part and len(set(keys)) > 1:
-        notices.send(all_failed=len(set(keys)))
-        raise UsageError(f"All {len(set(keys))} cases of one data list have failed.")
+        _refuse(f"All {len(set(keys))} cases of one data list fail.")
     return kept
+
+
+def check_share() -> None:
+    """Call it at the first batch, when all the data lists are known."""
+    if is_pipeline_at_fault(len(_left_out), len(_listed)):
+        _refuse(f"{len(_left_out)} of {len(_listed)} cases fail.")
+
+
+def _refuse(finding: str) -> None:
+    notices.send(too_many=finding)
+    raise UsageError(finding)
 
 
 def listed_files(known: Collection[str]) -> tuple[str, ...]:
@@ -66,11 +77,6 @@ def listed_files(known: Collection[str]) -> tuple[str, ...]:
 
 def cases_seen() -> int:
     return len(_listed)
-
-
-def are_enough_to_stop(failed: int) -> bool:
-    """Whether finding more bad cases would change nothing."""
-    return is_pipeline_at_fault(failed, 2 * cases_seen()) if is_on() else failed >= _TRIED_WHEN_STOPPING
 
 
 def _filter_datasets(module: Any) -> None:

@@ -1,5 +1,6 @@
 """The demo's cases: blocks of the ICBM152 2009 template, or the user's own."""
 
+import shutil
 from importlib.resources import files
 from itertools import product
 from pathlib import Path
@@ -16,6 +17,7 @@ CREDIT = (
 CAVEAT = "All cases are cut from this one template, so the score shows nothing about generalisation."
 BLOCK = (32, 64, 64)  # Slices, rows and columns, of 1 mm each.
 CLASSES = 3
+TRUNCATED = "icbm_00_copy"
 
 
 def read(path: Path) -> np.ndarray:
@@ -37,6 +39,15 @@ def cut_cases(studies: Path, count: int = 16, block: tuple[int, int, int] = BLOC
     for number, index in enumerate(np.random.default_rng(0).permutation(len(fullest))):
         for volume, folder in ((t1, studies), (label, studies / "labels" / "final")):
             sitk.WriteImage(sitk.GetImageFromArray(volume[fullest[index]]), str(folder / f"icbm_{number:02d}.nii.gz"))
+
+
+def add_truncated_case(studies: Path) -> Path:
+    """Half of the first image, with its whole label."""
+    labels, name = studies / "labels" / "final", f"{TRUNCATED}.nii.gz"
+    whole = (studies / "icbm_00.nii.gz").read_bytes()
+    (studies / name).write_bytes(whole[: len(whole) // 2])
+    shutil.copyfile(labels / "icbm_00.nii.gz", labels / name)
+    return studies / name
 
 
 def check_cases(studies: Path) -> None:

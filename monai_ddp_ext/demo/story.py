@@ -1,5 +1,6 @@
 """The demo's steps, in order."""
 
+import json
 import re
 import shutil
 import tempfile
@@ -31,6 +32,7 @@ def run_demo(out: Path, studies: Path | None, say: Callable[[str], None]) -> Non
     if not own_cases:
         say(f"Cutting cases from real MRI. {cases.CREDIT}")
         cases.cut_cases(studies)
+        say(f"Added a bad case: {cases.add_truncated_case(studies).name} is cut short, as by a failed copy.")
 
     app = shutil.copytree(shipped_app(MODEL), work / MODEL, ignore=shutil.ignore_patterns("model", "logs", "__py*"))
     folder = app / "model" / MODEL / "train_01"
@@ -49,14 +51,17 @@ def run_demo(out: Path, studies: Path | None, say: Callable[[str], None]) -> Non
         watcher()
         if status["status"] != "DONE":
             raise TrainingFailed("\n".join(status.get("details", [])))
+        for case in json.loads((folder / "report.json").read_text(encoding="utf-8"))["skipped"]:
+            say(f"The report names the case that was left out: {Path(case['file']).name}, since {case['reason']}.")
         listing = server.call("GET", "/datastore/", params={"output": "all"}).json()["objects"]
-        name, case = [item for item in listing.items() if "final" in item[1]["labels"]][-1]  # The last ones validate.
+        labelled = [item for item in listing.items() if "final" in item[1]["labels"] and item[0] != cases.TRUNCATED]
+        name, case = labelled[-1]  # The last ones validate.
         say(f"Running inference on {name}, a validation case.")
         image = studies / (name + case["image"]["ext"])
         label = studies / "labels" / "final" / (name + case["labels"]["final"]["ext"])
         prediction = work / f"prediction{case['image']['ext']}"
         server.infer(MODEL, name, prediction)
-        restarts = [int(epoch) for epoch in re.findall(r"Resuming after epoch (\d+)", server.output())]
+        restarts = [int(epoch) for epoch in re.findall(r"Resuming after epoch ([1-9]\d*)", server.output())]
 
     uri = history.store_uri(folder)
     old, new = history.read_runs(uri)

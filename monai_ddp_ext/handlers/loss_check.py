@@ -12,6 +12,7 @@ from monai.engines.utils import IterationEvents
 
 from monai_ddp_ext import collectives, notices
 from monai_ddp_ext.data import skipping
+from monai_ddp_ext.data.failing.examine import report_case
 from monai_ddp_ext.data.failing.non_finite import CAUSE, holding_non_finite
 from monai_ddp_ext.data.failing.step import Member, members
 from monai_ddp_ext.diagnose.job.bad_cases import BadCase
@@ -55,7 +56,7 @@ class LossCheck:
             cases = _with_own_non_finite_loss(trainer, prediction, batch)
         if cases and (harm or (skipping.is_on() and all(case.files for case in cases))):
             for case in cases:
-                notices.send(bad_case=asdict(case), cases_seen=skipping.cases_seen())
+                report_case(case)
             then = f", and now {harm}" if harm else ""
             raise NonFiniteLoss(f"Non-finite loss on {cases[0].file} in epoch {trainer.state.epoch}{then}.")
         if harm and batch:

@@ -9,28 +9,37 @@ from monai.engines.workflow import Workflow
 from monai.handlers import LogfileHandler, StatsHandler, TensorBoardHandler, ValidationHandler
 
 from monai_ddp_ext import collectives
+from monai_ddp_ext.data.cases import listed_cases
+from monai_ddp_ext.data.check import warn_of_cases
 from monai_ddp_ext.data.sharding import shard_for_training, shard_for_validation, training_shard
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.events import add_first, attached, handlers_by_event
 from monai_ddp_ext.handlers import ResilienceHandler
 from monai_ddp_ext.handlers.exact_validation import ExactValidation
 from monai_ddp_ext.instrument.networks import wrap_networks
-from monai_ddp_ext.options import Mode
+from monai_ddp_ext.options import Options
 from monai_ddp_ext.training.context import WorkerContext
 
 logger = logging.getLogger(__name__)
 
 
 def instrument_trainer(
-    trainer: Workflow, context: WorkerContext, handlers: Iterable[Any] = (), evaluator: Engine | None = None
+    trainer: Workflow,
+    context: WorkerContext,
+    handlers: Iterable[Any] = (),
+    evaluator: Engine | None = None,
+    labels: Any = None,
 ) -> None:
-    """Give it and its validators shards, AutoDDP and checkpoints, and attach `handlers`. Every rank must call this."""
+    """Give it and its validators shards, AutoDDP and checkpoints, and attach `handlers`. Every rank must call this.
+
+    `labels` are the values that label files may hold, if they are known.
+    """
     _shard(trainer)
     finish_building(trainer, handlers)
     ResilienceHandler(context.state_dir, evaluator).attach(trainer)
     for handler in attached([trainer], ResilienceHandler):  # which may be the app's own
         handler._context = context
-    add_first(trainer, Events.STARTED, _start, context.options.mode)
+    add_first(trainer, Events.STARTED, _start, context.options, labels)
 
 
 def shard_evaluator(evaluator: Any) -> None:
@@ -82,16 +91,29 @@ def _only_reports(handler: Any) -> bool:
     return is_stock and isinstance(owner, StatsHandler | TensorBoardHandler | LogfileHandler)
 
 
-def _start(trainer: Workflow, mode: Mode) -> None:
+def _start(trainer: Workflow, options: Options, labels: Any) -> None:
     evaluators = [handler.validator for handler in attached([trainer], ValidationHandler) if handler.validator]
+    if options.cases != "off":
+        _check_cases(trainer, evaluators, labels)
     for evaluator in collectives.on_every_rank(evaluators):
         shard_evaluator(evaluator)
         if isinstance(evaluator, Workflow):
             finish_building(evaluator)
     if collectives.size() > 1:
-        wrap_networks(trainer, evaluators, mode)
+        wrap_networks(trainer, evaluators, options.mode)
     if collectives.rank() == 0 and (batch := getattr(trainer.data_loader, "batch_size", None)):
         logger.info(
             "Training on %d worker(s), with a batch size of %d per worker and %d in total.",
             *(collectives.size(), batch, batch * collectives.size()),
         )
+
+
+def _check_cases(trainer: Workflow, evaluators: list[Any], labels: Any) -> None:
+    """On rank 0, for all ranks' cases."""
+    sides = []
+    for engines in ([trainer], evaluators):
+        datasets = (getattr(getattr(engine, "data_loader", None), "dataset", None) for engine in engines)
+        shards = collectives.all_gather_object([case for each in datasets for case in listed_cases(each) or ()])
+        sides.append(list({repr(case): case for shard in shards for case in shard}.values()))
+    if collectives.rank() == 0:
+        warn_of_cases(sides[0], sides[1], labels)

@@ -74,8 +74,6 @@ class Training:
     own_checkpoints: OwnCheckpoints | None = None
     extra: Any = None
     """Plain values for the workers' context."""
-    cases: int = 0
-    """How many there are in training and validation together, if that is known."""
     pipeline: Sequence[str] = ()
     """The files that define the training. When one changes, cases that were left out are tried again."""
     shares_state_dir: bool = False
@@ -121,7 +119,7 @@ def run_training(training: Training) -> Result:
         settings: dict[str, Any] = {**options.model_dump(include={"max_restarts", "hang_timeout"}), "env": env}
         bad_cases = None
         if options.cases != "off":
-            bad_cases = BadCases(options.cases, folder, training.pipeline, training.cases)
+            bad_cases = BadCases(options.cases, folder, training.pipeline)
             env |= bad_cases.variables()
             settings["examiner"] = f"{hooks.__name__}:install"
         job = Job(argv, training.placement, folder, **{**training.job, **settings})

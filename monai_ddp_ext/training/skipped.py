@@ -34,13 +34,12 @@ class BadCases:
         policy: the setting `cases`.
         state_dir: where to keep the list for later jobs.
         pipeline: the files that define the training. After a change in one, every case is tried again.
-        total: the number of cases, if known. A worker knows only the data lists that it got to.
     """
 
-    def __init__(self, policy: CasePolicy, state_dir: Path | None, pipeline: Sequence[str], total: int) -> None:
+    def __init__(self, policy: CasePolicy, state_dir: Path | None, pipeline: Sequence[str]) -> None:
         self.may_restart = policy == "skip"
         self._path = state_dir / SKIPPED_FILE if state_dir else None
-        self._pipeline, self._total = sorted(file_checksums(pipeline).values()), total
+        self._pipeline, self._total = sorted(file_checksums(pipeline).values()), 0
         self._signatures: dict[BadCase, str] = dict(self._read()) if self.may_restart else {}
         self._left_out: set[str] = set()  # An earlier job's bad case may be in none of this job's lists.
 
@@ -57,11 +56,13 @@ class BadCases:
         self._total = max([self._total, *(notice.get("cases_seen", 0) for notice in sent)])
         if verdict is None:
             return None, None
-        if count := next((notice["all_failed"] for notice in sent if "all_failed" in notice), None):
-            last = self.skipped()[-1]
-            verdict = replace(Verdict.of(last.cause, None, f"Case {last}."), case=last.file)
-            return self._blame_pipeline(verdict, f"All {count} cases of the training or the validation fail."), None
         cases, verdict = list(bad_cases(verdict, outcome)), naming_cases(verdict, outcome)
+        too_many = next((notice["too_many"] for notice in sent if "too_many" in notice), None)
+        if too_many and verdict.status == "failed":
+            if not cases:
+                last = self.skipped()[-1]
+                verdict = replace(Verdict.of(last.cause, None, f"Case {last}."), case=last.file)
+            return self._blame_pipeline(verdict, too_many), None
         if not cases:
             return verdict, None
         if not self.may_restart:
@@ -73,9 +74,11 @@ class BadCases:
             hint = "It cannot be left out, since it is not in a list of dictionaries given to one of MONAI's datasets."
             return replace(verdict, remedy=f"{verdict.remedy} {hint}"), None
         failed = len(self._left_out | new.keys())
-        if is_pipeline_at_fault(failed, self._total):
+        # Before the first batch, a worker may have got only to the validation cases. It checks again at that batch.
+        has_begun = any(notice.get("has_begun") for notice in sent)
+        if is_pipeline_at_fault(failed, self._total * (1 if has_begun else 4)):
             return self._blame_pipeline(verdict, f"At least {failed} of {self._total} cases fail."), None
-        if failed >= self._total:
+        if has_begun and failed >= self._total:
             return verdict, None
         self._left_out.update(new)
         self._signatures |= {case: self._signature(case) for case in new.values()}

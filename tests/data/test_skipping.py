@@ -51,7 +51,7 @@ def test_a_bad_case_is_left_out_and_comes_back(cases, tmp_path):
     assert len(first) == len(second) and {*first, *second} == {case["image"] for case in cases} - {cases[3]["image"]}
 
     def left_out():
-        return BadCases("skip", tmp_path / "state", [str(SCRIPT)], 0).variables()[SKIPPED]
+        return BadCases("skip", tmp_path / "state", [str(SCRIPT)]).variables()[SKIPPED]
 
     assert left_out() == skipping.case_key(cases[3].values())
     write_cases(tmp_path, 4)
@@ -61,7 +61,7 @@ def test_a_bad_case_is_left_out_and_comes_back(cases, tmp_path):
 def test_a_broken_pipeline_stops_the_job_at_once(cases, tmp_path):
     report, output = run(tmp_path, "--cases", "skip", arguments=["4"])
     assert (report["cause"], report["skipped"], len(report["attempts"])) == ("shape_mismatch", [], 1)
-    assert "of 10 cases fail" in output and "not at single files" in output
+    assert "10 cases" in output and "not at single files" in output
 
 
 @pytest.mark.extended
@@ -82,26 +82,40 @@ def test_a_loop_whose_weights_turn_nan_is_warned_at_once_and_in_the_closing_line
     assert f"Warning: The NaN probably came from case {cases[3]['image']}" in output.splitlines()[-2]
 
 
-def after(policy, *bad, seen=10):
+def after(policy, *bad, seen=10, has_begun=True):
     """The verdict and the restart, after an attempt in which these cases failed."""
     found = [BadCase("bad_case", case["image"], "it is broken", tuple(case.values())) for case in bad]
-    record = WorkerRecord(0, notices=[{"bad_case": asdict(case), "cases_seen": seen} for case in found])
+    record = WorkerRecord(
+        0, notices=[{"bad_case": asdict(case), "cases_seen": seen, "has_begun": has_begun} for case in found]
+    )
     job = Job([str(SCRIPT)], Placement.cpu(1))
     return policy.after(Verdict.of("exception", 0, "Error"), Outcome([record], [Ending("failed")]), job)
 
 
 def test_more_than_one_case_and_more_than_a_fifth_is_the_pipelines_fault(cases, tmp_path):
-    policy = BadCases("skip", tmp_path, [], 0)
+    policy = BadCases("skip", tmp_path, [])
     assert after(policy, cases[0])[1] and after(policy, cases[1])[1]
     verdict, job = after(policy, cases[2])
     assert job is None and "At least 3 of 10 cases fail." in verdict.evidence
-    assert policy.skipped() == [] and BadCases("skip", tmp_path, [], 0).variables()[SKIPPED] == ""
-    assert after(BadCases("skip", None, [], 0), cases[0], seen=2)[1]
-    assert after(BadCases("skip", None, [], 0), cases[0], seen=1)[1] is None
+    assert policy.skipped() == [] and BadCases("skip", tmp_path, []).variables()[SKIPPED] == ""
+    assert after(BadCases("skip", None, []), cases[0], seen=2)[1]
+    assert after(BadCases("skip", None, []), cases[0], seen=1)[1] is None
+
+
+def test_before_the_first_batch_the_share_is_left_to_the_worker(cases, monkeypatch):
+    _, job = after(BadCases("skip", None, []), *cases[:2], seen=4, has_begun=False)
+    monkeypatch.setenv(SKIPPED, job.env[SKIPPED])
+    for name, empty in (("_listed", {}), ("_left_out", set())):
+        monkeypatch.setattr(skipping, name, empty)
+    skipping.without_skipped(cases[:4])
+    with pytest.raises(UsageError, match="2 of 4 cases fail"):
+        skipping.check_share()
+    skipping.without_skipped(cases[4:])
+    skipping.check_share()
 
 
 def test_a_case_that_fails_although_it_was_left_out_ends_the_job(cases):
-    policy = BadCases("skip", None, [], 0)
+    policy = BadCases("skip", None, [])
     assert after(policy, cases[0])[1]
     verdict, job = after(policy, cases[0])
     assert job is None and "cannot be left out" in verdict.remedy
@@ -109,17 +123,18 @@ def test_a_case_that_fails_although_it_was_left_out_ends_the_job(cases):
 
 def test_a_changed_pipeline_or_a_damaged_list_tries_every_case_again(cases, tmp_path):
     (source := tmp_path / "train.py").write_text("classes = 3")
-    after(BadCases("skip", tmp_path, [str(source)], 0), cases[0])
-    assert BadCases("skip", tmp_path, [str(source)], 0).variables()[SKIPPED]
-    assert BadCases("stop", tmp_path, [str(source)], 0).variables() == {}
+    after(BadCases("skip", tmp_path, [str(source)]), cases[0])
+    assert BadCases("skip", tmp_path, [str(source)]).variables()[SKIPPED]
+    assert BadCases("stop", tmp_path, [str(source)]).variables() == {}
     source.write_text("classes = 8")
-    assert not BadCases("skip", tmp_path, [str(source)], 0).variables()[SKIPPED]
+    assert not BadCases("skip", tmp_path, [str(source)]).variables()[SKIPPED]
     (tmp_path / "skipped.json").write_text('{"format": 1, "cas')
-    assert not BadCases("skip", tmp_path, [str(source)], 0).variables()[SKIPPED]
+    assert not BadCases("skip", tmp_path, [str(source)]).variables()[SKIPPED]
 
 
 def test_a_list_is_never_emptied_and_lists_of_bare_files_are_kept_whole(cases, monkeypatch):
     monkeypatch.setattr(skipping, "_listed", {})
+    monkeypatch.setattr(skipping, "_left_out", set())
     monkeypatch.setenv(SKIPPED, " ".join(skipping.case_key(case.values()) for case in cases[:2]))
     with pytest.raises(UsageError, match="All 2 cases"):
         skipping.without_skipped(cases[:2])

@@ -24,6 +24,7 @@ def test_the_demo_learns_past_a_damaged_store_and_a_killed_worker(tmp_path, stac
     )
     assert demo.returncode == 0, demo.stdout + demo.stderr
     assert "Resuming after epoch" in demo.stdout
+    assert ("left out: icbm_00_copy.nii.gz, since LoadImaged cannot read" in demo.stdout) is not bool(arguments)
     assert (tmp_path / "demo" / "demo.png").read_bytes().startswith(b"\x89PNG")
 
     (folder,) = tmp_path.glob("demo/run_*/brain_tissue/model/brain_tissue/train_01")

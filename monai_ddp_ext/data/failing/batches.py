@@ -10,6 +10,7 @@ from typing import Any
 
 from monai_ddp_ext import patches
 from monai_ddp_ext.compat import torch as torch_compat
+from monai_ddp_ext.data import skipping
 
 _REMEMBERED = 64  # more than a loader's thread runs ahead
 
@@ -61,6 +62,8 @@ def follow(thread_buffer: type) -> None:
     @wraps(take)
     def take_batch(self: Any) -> Any:
         current.batch = current.draw = None
+        if not recent:
+            skipping.check_share()
         try:
             batch = take(self)
         except StopIteration:

@@ -1,5 +1,6 @@
 """After the error that ends a worker: find the cases at fault, and tell the supervisor."""
 
+import random
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
@@ -16,6 +17,12 @@ from monai_ddp_ext.diagnose.job.root_cause import from_error
 from monai_ddp_ext.launch.worker.stack_reporter import describe
 
 _SECONDS_FOR_OTHERS = 40.0  # The agent waits 60.
+_NAMED = 3
+_PROOF_OF_BROKEN_PIPELINE = 10  # If at most a fifth were bad, so many in a row would be one chance in a million.
+
+
+def report_case(case: BadCase) -> None:
+    notices.send(bad_case=asdict(case), cases_seen=skipping.cases_seen(), has_begun=bool(batches.recent))
 
 
 def examine(error: BaseException) -> None:
@@ -59,18 +66,20 @@ def _report(cases: list[BadCase], dataset: Any, attempt: Callable[[Any, int], Ba
     """Then try other cases while most fail. A broken pipeline would otherwise cost a restart for each case."""
     found = {case.file: case for case in cases}
     for case in found.values():
-        notices.send(bad_case=asdict(case), cases_seen=skipping.cases_seen())
+        report_case(case)
     if not found or dataset is None:
         return
     passed, deadline = 0, time.monotonic() + _SECONDS_FOR_OTHERS
-    for index in range(len(dataset)):
-        if passed > len(found) or skipping.are_enough_to_stop(len(found)) or time.monotonic() > deadline:
+    for index in random.Random(0).sample(range(len(dataset)), len(dataset)):  # Bad cases may lie side by side.
+        if not passed and len(found) >= _PROOF_OF_BROKEN_PIPELINE:
+            return notices.send(too_many=f"All {len(found)} cases that were tried fail.")
+        if passed > len(found) or time.monotonic() > deadline or (len(found) >= _NAMED and not skipping.is_on()):
             return
         case_bad = attempt(dataset, index)
         passed += case_bad is None
         if case_bad and case_bad.file not in found:
             found[case_bad.file] = case_bad
-            notices.send(bad_case=asdict(case_bad))
+            report_case(case_bad)
 
 
 def _fails_to_load(dataset: Any, index: int) -> BadCase | None:

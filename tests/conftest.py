@@ -48,6 +48,7 @@ def _is_helper(process):
 def nothing_leaks(tmp_path_factory):
     """Restore the environment after a test, and fail one that leaves a child process running."""
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.getbasetemp() / "state")  # Keep spools out of the home folder.
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.getbasetemp() / "cache")
     environment, before = dict(os.environ), set(psutil.Process().children())
     yield
     os.environ.clear()

@@ -1,0 +1,1 @@
+"""What counts as a finding. Each module's `find` takes the cohort and its files' summaries."""

@@ -6,12 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from monai_ddp_ext.ddp import AutoDDP
     from monai_ddp_ext.devices import worker_device
+    from monai_ddp_ext.training.resumable import Resumable
 
 __version__ = "0.1.0"
-__all__ = ["AutoDDP", "worker_device"]
+__all__ = ["AutoDDP", "Resumable", "worker_device"]
 
 # Resolved on first use: commands that need no torch must not pay for importing it.
-_HOMES = {"AutoDDP": "monai_ddp_ext.ddp", "worker_device": "monai_ddp_ext.devices"}
+_HOMES = {
+    "AutoDDP": "monai_ddp_ext.ddp",
+    "Resumable": "monai_ddp_ext.training.resumable",
+    "worker_device": "monai_ddp_ext.devices",
+}
 
 
 def __getattr__(name: str) -> Any:

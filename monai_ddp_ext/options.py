@@ -32,6 +32,7 @@ class Options(BaseModel):
     max_restarts: Annotated[int, Field(ge=0)] = 2
     hang_timeout: Literal["auto", "off"] | Seconds = "auto"
     cases: CasePolicy = "stop"
+    checkpoint_every: Literal["auto", "epoch"] | Seconds = "auto"
     publish: Publish = "safe"
     validation: Validation = "stable"
 
@@ -45,6 +46,7 @@ _ACCEPTED: dict[str, tuple[tuple[str, ...], str | None]] = {
     "max_restarts": ((), "a whole number, 0 or more"),
     "hang_timeout": (("auto", "off"), "a number of seconds"),
     "cases": (get_args(CasePolicy), None),
+    "checkpoint_every": (("auto", "epoch"), "a number of seconds"),
     "publish": (get_args(Publish), None),
     "validation": (get_args(Validation), None),
 }

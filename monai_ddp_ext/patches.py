@@ -52,6 +52,17 @@ PATCHES = {
         "A script, a template or a config builds its own data lists.",
         "data/test_skipping.py::test_a_bad_case_is_left_out_and_comes_back",
     ),
+    # While `ResilienceHandler` or `Resumable` trains.
+    "stop_signals": Patch(
+        "the handlers of SIGTERM, SIGUSR1 and SIGINT",
+        "All ranks must finish the same step and save before they end.",
+        "training/test_signals.py::test_a_signal_to_every_process_loses_no_step",
+    ),
+    "loader_worker_signals": Patch(
+        "os.register_at_fork",
+        "A scheduler also signals a loader's workers, and torch ends the step when one dies.",
+        "training/test_signals.py::test_a_signal_to_every_process_loses_no_step",
+    ),
     # In a bundle's worker, under a launcher.
     "bundle_set_device": Patch(
         "torch.cuda.set_device",

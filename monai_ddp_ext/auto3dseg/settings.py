@@ -7,13 +7,15 @@ from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.options import LABEL_ONLY, Options, clean, parse_options, suggest
 
 PREFIX = "ddp_ext."
-_NAMES = ("gpus", *(name for name in Options.model_fields if name not in LABEL_ONLY))
+_NAMES = ("gpus", *(name for name in Options.model_fields if name not in (*LABEL_ONLY, "checkpoint_every")))
 
 
 def parse_settings(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The settings that were given, checked and in one spelling, as plain values that JSON and YAML can hold."""
     named = {clean(key): value for key, value in values.items() if value is not None}
     for name in named:
+        if name == "checkpoint_every":
+            raise UsageError(f"'{prefix}{name}' does not apply to Auto3DSeg, whose templates save for themselves.")
         if name not in (*_NAMES, *LABEL_ONLY):
             known = ", ".join(prefix + setting for setting in _NAMES)
             raise UsageError(f"'{prefix}{name}' is not a setting.{suggest(name, _NAMES, prefix)} Settings: {known}.")

@@ -18,7 +18,10 @@ from monai_ddp_ext.training.context import WorkerContext
 def work(arguments: Arguments, context: WorkerContext) -> None:
     """What `monai.bundle.run` does with the overlay, except that an error in applying it keeps its type."""
     sys.path.insert(1, str(bundle_folder(Path(arguments.files[0]).parent)))  # Tracking already imports `scripts`.
-    named, ours = dict(arguments.workflow), context.options.model_dump(include={"mode", "store", "resume", "cases"})
+    named, ours = (
+        dict(arguments.workflow),
+        context.options.model_dump(include={"mode", "store", "resume", "cases", "checkpoint_every"}),
+    )
     if named.get("tracking") == "mlflow":
         named["tracking"], ours["tracking"] = _mlflow_for_any_shape(), {"trainer": [], "validator": []}
     workflow = ConfigWorkflow(arguments.files, **named, **{OURS: ours, **arguments.overrides})

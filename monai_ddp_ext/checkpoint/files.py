@@ -61,11 +61,16 @@ class Checkpoints:
     def __init__(self, state_dir: Path) -> None:
         self.folder = state_dir / "resume"
 
-    def save(self, epoch: int, content: dict[str, Any]) -> None:
+    def save(self, epochs_done: int, step: int, content: dict[str, Any]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        with replacing(self.folder / f"epoch_{epoch:06d}.pt") as partial:
+        path = self.folder / f"epoch_{epochs_done:06d}{f'_step_{step:09d}' * bool(step)}.pt"
+        with replacing(path) as partial:
             save_whole({"format": FORMAT, **content}, partial)
-        for stale in (*self.files()[KEPT:], *self.folder.glob(f".*{PARTIAL_SUFFIX}")):
+        files = self.files()
+        own = files.index(path)  # On more workers, an epoch has fewer steps, so an older file may sort before it.
+        # In mid-epoch this runs beside the training, where a saver may be writing its metadata.
+        cut_short = () if step else self.folder.glob(f".*{PARTIAL_SUFFIX}")
+        for stale in (*files[:own], *files[own + KEPT :], *cut_short):
             stale.unlink()
 
     def files(self) -> list[Path]:

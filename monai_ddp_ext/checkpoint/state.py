@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from monai_ddp_ext.checkpoint.smart_cache import CachedCases
 from monai_ddp_ext.compat import monai as monai_compat
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.events import attached
@@ -48,7 +49,10 @@ def stateful_objects(engines: list[Engine], extra: Mapping[str, Any]) -> dict[st
             kind = "EMAHandler" if isinstance(handler, EMAHandler) else type(held).__name__
             objects[f"{kind}_{seen[kind]}"] = held
             seen[kind] += 1
-    objects.update(extra)
+    return unwrapped({**objects, **CachedCases.of(loader), **extra})
+
+
+def unwrapped(objects: Mapping[str, Any]) -> dict[str, Any]:
     return {name: held.module if isinstance(held, DistributedDataParallel) else held for name, held in objects.items()}
 
 
@@ -64,13 +68,13 @@ def _state_of(handler: object) -> object:
 
 
 def _has_state(held: object) -> bool:
-    # Metrics start anew each epoch.
+    # `RankState` keeps the metrics, which differ between ranks.
     return not isinstance(held, Engine | Metric) and hasattr(held, "state_dict") and hasattr(held, "load_state_dict")
 
 
 def state_of(objects: Mapping[str, Any]) -> dict[str, Any]:
     """A checkpoint's entries for `objects`. Handlers unfreeze layers and add groups, which no `state_dict` shows."""
-    parameters = _parameters(objects)
+    parameters = parameters_of(objects)
     names = {id(parameter): name for name, parameter in parameters.items()}
     return {
         "objects": {name: held.state_dict() for name, held in objects.items()},
@@ -84,7 +88,7 @@ def state_of(objects: Mapping[str, Any]) -> dict[str, Any]:
 
 def load_state(objects: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> list[str]:
     """Return what could not be restored."""
-    parameters, missed = _parameters(objects), []
+    parameters, missed = parameters_of(objects), []
     for name, requires_grad in checkpoint.get("requires_grad", {}).items():
         if name in parameters:
             parameters[name].requires_grad_(requires_grad)
@@ -107,7 +111,7 @@ def load_state(objects: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> lis
     return missed
 
 
-def _parameters(objects: Mapping[str, Any]) -> dict[str, nn.Parameter]:
+def parameters_of(objects: Mapping[str, Any]) -> dict[str, nn.Parameter]:
     modules = named(objects, nn.Module).items()
     return {f"{name}.{key}": parameter for name, module in modules for key, parameter in module.named_parameters()}
 

@@ -27,6 +27,9 @@ def overlay() -> None:
 @click.option("--store", metavar="repair|check|off", help="What to do with a damaged MLflow store. [default: repair]")
 @click.option("--resume", metavar="auto|never", help="Continue the same unfinished training. [default: auto]")
 @click.option("--cases", metavar="stop|skip|off", help="Stop at a bad case, or leave it out. [default: stop]")
+@click.option(
+    "--checkpoint-every", "--checkpoint_every", metavar="S|auto|epoch", help="Saves within an epoch. [default: auto]"
+)
 @click.option("--max-restarts", "--max_restarts", metavar="N", help="After a failure that may pass. [default: 2]")
 @click.option("--hang-timeout", "--hang_timeout", metavar="S|auto|off", help="End a job that does nothing for so long.")
 @click.option(

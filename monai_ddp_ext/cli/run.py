@@ -38,7 +38,17 @@ ELASTIC_FLAGS: dict[str, tuple[str | None, str]] = {
 }
 _SHORT = {"redirects": "-r", "tee": "-t"}
 _OWN_FLAGS = ["nproc-per-node", "max-restarts", "module", "no-python", "run-path", "signals-to-handle"]
-_OWN_FLAGS += ["shutdown-timeout", "gpus", "hang-timeout", "store", "cases", "state-dir", "json", "help"]
+_OWN_FLAGS += [
+    "shutdown-timeout",
+    "gpus",
+    "hang-timeout",
+    "store",
+    "cases",
+    "checkpoint-every",
+    "state-dir",
+    "json",
+    "help",
+]
 
 
 def _spelt_out(flag: str) -> str:
@@ -66,12 +76,13 @@ def _elastic_options(function: Callable[..., None]) -> Callable[..., None]:
 @click.option("--hang-timeout", default="auto", metavar="S|auto|off", help="End a job that does nothing for so long.")
 @click.option("--store", default="repair", metavar="repair|check|off", help="Whether MLFlowHandler repairs a store.")
 @click.option("--cases", default="stop", metavar="stop|skip|off", help="Stop at a bad case, or leave it out.")
+@click.option("--checkpoint-every", default="auto", metavar="S|auto|epoch", help="How often a resumable script saves.")
 @click.option("--state-dir", type=click.Path(file_okay=False, path_type=Path), help="Folder that gets report.json.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as the last line of stdout.")
 @click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m.")
 @click.option("--no-python", is_flag=True, help="SCRIPT is a program of its own.")
 @click.option("--run-path", is_flag=True, hidden=True)
-@click.option("--signals-to-handle", default="SIGTERM,SIGINT,SIGHUP,SIGQUIT", metavar="LIST", hidden=True)
+@click.option("--signals-to-handle", default="SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1", metavar="LIST", hidden=True)
 @click.option(
     "--shutdown-timeout",
     type=click.FloatRange(min=0),
@@ -96,7 +107,10 @@ def command(script: str, arguments: tuple[str, ...], **options: Any) -> None:
         raise UsageError("--no-python and --module exclude each other. Leave one out.")
     if is_program and not shutil.which(script):
         raise UsageError(f"{script} is not a program that can be run. Check its path and its permissions.")
-    settings = {name: options[name.replace("-", "_")] for name in ("max-restarts", "hang-timeout", "store", "cases")}
+    settings = {
+        name: options[name.replace("-", "_")]
+        for name in ("max-restarts", "hang-timeout", "store", "cases", "checkpoint-every")
+    }
     job = {
         "torchrun": [
             f"--{name}" if given is True else f"--{name}={given}"

@@ -31,6 +31,9 @@ SAVER = PrivateNames(
 )
 EARLY_STOPPING = PrivateNames("monai", "Resuming a training with early stopping", "_handler")
 METRIC = PrivateNames("monai", "Validating with fewer cases than workers", "_buffers", "_synced", "_synced_tensors")
+SMART_CACHE = PrivateNames(
+    "monai", "Resuming a SmartCacheDataset's replacements", "_start_pos", "_cache", "_fill_cache", "_compute_data_idx"
+)
 TRAINER = PrivateNames("monai", "Training a bundle on several workers", "monai.engines:SupervisedTrainer._iteration")
 ALGO = PrivateNames(
     "monai",

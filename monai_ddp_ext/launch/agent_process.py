@@ -14,7 +14,7 @@ from typing import Any
 from monai_ddp_ext.diagnose.job.records import Ending, Outcome
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.launch import processes, protocol
-from monai_ddp_ext.launch.job import Job
+from monai_ddp_ext.launch.job import SAVE_TIMEOUT, Job
 from monai_ddp_ext.launch.stopping import StopRequests
 from monai_ddp_ext.variables import JOB_MARK
 
@@ -62,7 +62,7 @@ class AgentLink:
         }
         self._has_cleaned_up = False
         self._send("run", spec)
-        kind, content = self._await(stop, job.stop_timeout + 10)
+        kind, content = self._await(stop, job.stop_timeout + SAVE_TIMEOUT + 10)
         if kind == "outcome":
             self._has_cleaned_up = bool(content["records"])
             return Outcome.from_dict(content)

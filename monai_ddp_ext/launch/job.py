@@ -9,6 +9,8 @@ from pathlib import Path
 from monai_ddp_ext.devices import Placement
 from monai_ddp_ext.errors import UsageError
 
+SAVE_TIMEOUT = 50.0
+
 
 @dataclass(frozen=True)
 class Job:
@@ -31,9 +33,9 @@ class Job:
     """False runs `argv` as a program of its own."""
     show_spare_gpus: bool = False
     """Leave the GPUs that got no worker visible, as torchrun does."""
-    stop_signals: Sequence[str] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+    stop_signals: Sequence[str] = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1")
     stop_timeout: float = 10
-    """Seconds that workers get to end by themselves after a stop signal."""
+    """Seconds that workers get to end after a stop signal. One that saves first gets `SAVE_TIMEOUT` more."""
     stop: threading.Event = field(default_factory=threading.Event, compare=False)
     """Set it to stop the job from another thread."""
     examiner: str | None = None

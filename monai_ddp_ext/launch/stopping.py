@@ -10,7 +10,7 @@ from monai_ddp_ext.compat.system import IS_WINDOWS
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.launch.job import Job
 
-_POSIX_ONLY = ("SIGHUP", "SIGQUIT")
+_POSIX_ONLY = ("SIGHUP", "SIGQUIT", "SIGUSR1")
 
 
 class StopRequests:

@@ -84,7 +84,7 @@ def _attempt_until_done(job: Job, folder: StateDir, stop: StopRequests, policy: 
             if verdict and verdict.cause == "killed":
                 stop.sleep(PAUSE_AFTER_SIGNAL)  # whoever killed a worker may be about to end us too
             if stop.signal and verdict:
-                verdict = stopped(stop.signal)
+                verdict = stopped(stop.signal, outcome)
             verdict, changed = policy.after(verdict, outcome, job) if policy else (verdict, None)
             verdict, placement = _what_next(verdict, outcome, job.placement)
             report = report.after(Attempt.of(outcome, verdict, started))

@@ -25,7 +25,7 @@ from monai_ddp_ext.devices.gpus import MASK
 from monai_ddp_ext.diagnose.job.records import Ending, Outcome, Raised, WorkerRecord
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.launch import processes, protocol
-from monai_ddp_ext.launch.job import Job
+from monai_ddp_ext.launch.job import SAVE_TIMEOUT, Job
 from monai_ddp_ext.launch.ranks import NodeRanks, worker_variables
 from monai_ddp_ext.launch.stopping import StopRequests
 from monai_ddp_ext.variables import JOB_MARK, MESSAGE_FILE, PARENT
@@ -61,7 +61,7 @@ class Unsupervised:
             worker = subprocess.Popen([*entry, *map(str, job.argv)], env=env, cwd=job.cwd, stderr=subprocess.PIPE)
             copier = threading.Thread(target=self._pass_on, args=(worker.stderr,), daemon=True)
             copier.start()
-            self._wait(worker, job, stop)
+            self._wait(worker, job, stop, messages)
             copier.join(5)
             for line in messages.read_bytes().splitlines():
                 with suppress(ValueError):  # The worker may have been killed in mid-line.
@@ -92,12 +92,12 @@ class Unsupervised:
             "USE_LIBUV": "0",  # torch for Windows is built without it.
         }
 
-    def _wait(self, worker: "subprocess.Popen[bytes]", job: Job, stop: StopRequests) -> None:
+    def _wait(self, worker: "subprocess.Popen[bytes]", job: Job, stop: StopRequests, messages: Path) -> None:
         while worker.poll() is None and not stop.signal:
             time.sleep(0.05)
         if worker.poll() is None and stop.signal and os.name == "posix":  # On Windows, Ctrl-C has reached it too.
             worker.send_signal(stop.signal)
-        deadline = time.monotonic() + job.stop_timeout
+        deadline = time.monotonic() + job.stop_timeout + SAVE_TIMEOUT * (b"saves_on_signal" in messages.read_bytes())
         while worker.poll() is None and not stop.is_urgent and time.monotonic() < deadline:
             time.sleep(0.05)
         worker.kill()

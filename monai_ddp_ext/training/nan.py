@@ -43,6 +43,12 @@ class NanCheck:
                 return f"the weights ({key}) are infinite"
         return None
 
+    def is_sound(self, states: Mapping[str, Any]) -> bool:
+        """The same test for `state_dict`s, by the names that were watched."""
+        tensors = {f"{name}.{key}": held for name in self._modules for key, held in states[name].items()}
+        checked = (held for key, held in tensors.items() if key not in self._placeholders and _is_checked(held))
+        return not any(held.isnan().any() for held in checked)
+
     def skipped_steps(self, scalers: Iterable[Any], output: Any = None) -> str | None:
         """Call it before the first epoch and after each. `output` is the last step's, with its loss."""
         scalers = [scaler for scaler in scalers if scaler.is_enabled()]
@@ -69,8 +75,13 @@ def nan_error(problem: str, when: str) -> FloatingPointError:
 def _tensors(modules: Iterable[nn.Module], kind: str) -> Iterator[tuple[str, torch.Tensor]]:
     for module in modules:
         for key, tensor in getattr(module, f"named_{kind}")():
-            if not nn.parameter.is_lazy(tensor) and tensor.is_floating_point() and tensor.layout == torch.strided:
+            if _is_checked(tensor):
                 yield key, tensor
+
+
+def _is_checked(held: Any) -> bool:
+    is_tensor = isinstance(held, torch.Tensor) and not nn.parameter.is_lazy(held)
+    return is_tensor and held.is_floating_point() and held.layout == torch.strided
 
 
 def _holding(name: str, module: nn.Module, kind: str, test: Callable[..., Any] = torch.isnan) -> list[str]:

@@ -20,34 +20,44 @@ from monai_ddp_ext.training.settings import settings_of
 
 def trainer_fingerprint(engines: list[Engine], objects: Mapping[str, Any]) -> Fingerprint:
     """Every rank must call this, and rank 0 gets the result. `engines` has the trainer first."""
-    loaders = list(map(loader_of, engines))
-    shards = collectives.all_gather_object(list(map(_cases, loaders)))
+    of_loaders = loader_fingerprint(list(map(loader_of, engines)))
     if collectives.rank() != 0:
         return {}
-    fingerprint = {
-        "number of epochs": {"": str(engines[0].state.max_epochs)},
-        "batch size": {"": str(getattr(loaders[0], "batch_size", None))},
-        "cases": {},
+    epochs = {"number of epochs": {"": str(engines[0].state.max_epochs)}}
+    return {**epochs, **of_loaders, **objects_fingerprint(objects), **changeable_settings(engines)}
+
+
+def objects_fingerprint(objects: Mapping[str, Any]) -> Fingerprint:
+    return {
         "network": _each(_network_facts, named(objects, nn.Module)),
         "optimizer": _each(_optimizer_facts, named(objects, Optimizer)),
         "scheduler": _each(_scheduler_facts, {name: held for name, held in objects.items() if _is_scheduler(held)}),
-        **changeable_settings(engines),
     }
+
+
+def loader_fingerprint(loaders: list[Any]) -> Fingerprint:
+    """Every rank must call this, and rank 0 gets the result. The training loader is first."""
+    shards = collectives.all_gather_object(list(map(_cases, loaders)))
+    if collectives.rank() != 0:
+        return {}
+    fingerprint = {"batch size": {"": str(getattr(loaders[0], "batch_size", None))}, "cases": {}}
     for number, (loader, parts) in enumerate(zip(loaders, zip_longest(*shards, fillvalue=()), strict=False)):
         # Of a dataset that is no list, only the shards are known.
         suffix = _on_workers() if listed_cases(getattr(loader, "dataset", None)) is None else ""
         name = f"{_role(number)} cases{suffix}"
         fingerprint["cases"] |= case_facts((case for part in parts for case in part), name)
-    return fingerprint
+    return fingerprint | {"transforms": _transform_facts(loaders)}
 
 
 def changeable_settings(engines: list[Engine]) -> Fingerprint:
     """Those that no checkpoint restores, should a handler change them in mid-training."""
     losses = {name: held for name, held in held_by(engines[0]).items() if "loss" in name and callable(held)}
-    transforms: Facts = {}
-    for number, engine in enumerate(engines):
-        transforms |= settings_of(_transforms(getattr(loader_of(engine), "dataset", None)), _role(number))
-    return {"loss": _each(settings_of, losses), "transforms": transforms}
+    return {"loss": _each(settings_of, losses), "transforms": _transform_facts(list(map(loader_of, engines)))}
+
+
+def _transform_facts(loaders: list[Any]) -> Facts:
+    by_role = {_role(number): _transforms(getattr(each, "dataset", None)) for number, each in enumerate(loaders)}
+    return _each(settings_of, by_role)
 
 
 def _each(facts_of: Any, objects: Mapping[str, Any]) -> Facts:

@@ -100,7 +100,7 @@ def _draw(iterator: Any, batch: Any) -> Draw | None:
         return None
     draw = Draw(
         weakref.ref(dataset),
-        indices if isinstance(indices, list) else [indices],
+        indices.copy() if isinstance(indices, list) else [indices],
         id(dataset) not in _drawn_from,
         id(batch),
     )

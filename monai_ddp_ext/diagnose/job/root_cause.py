@@ -69,8 +69,12 @@ _Candidate = tuple[_Weight, float, Verdict]
 def root_cause(outcome: Outcome) -> Verdict | None:
     """None if every worker finished."""
     own = outcome.endings[outcome.node]
-    if own.kind == "stopped":
-        return stopped(own.signal or signal.SIGTERM)
+    # A signal that reaches only one worker stops them all.
+    numbers = (
+        notice["stopped_by"] for record in outcome.records for notice in record.notices if "stopped_by" in notice
+    )
+    if (number := next(numbers, None)) or own.kind == "stopped":
+        return stopped(number or own.signal or signal.SIGTERM, outcome)
     if own.kind == "broke":
         return _from_launcher(own.error)
     if own.kind == "vanished":
@@ -89,8 +93,9 @@ def root_cause(outcome: Outcome) -> Verdict | None:
     return _from_snapshots(outcome, weight, verdict) if weight >= _Weight.TIMEOUT else verdict
 
 
-def stopped(number: int) -> Verdict:
-    evidence = f"The job received {signal_name(number)}."
+def stopped(number: int, outcome: Outcome) -> Verdict:
+    saved = (notice["position"] for record in outcome.records for notice in record.notices if "position" in notice)
+    evidence = f"The job received {signal_name(number)}. {next(saved, '')}".strip()
     return Verdict("killed", "stopped on request", None, evidence, "Start it again to go on.", status="stopped")
 
 

@@ -181,14 +181,19 @@ class Child:
             on_nccl=self._on_nccl and bool(self._collectives),
         )
 
-    def send_signal(self, number: int) -> None:
-        """Signal the worker's whole process group. Its exit then no longer counts as a failure of its own."""
+    @property
+    def signal_handling(self) -> protocol.Message:
+        """What it last said of that: whether it `saves_on_signal`, and whether its script `has_handler`."""
+        return next((notice for notice in reversed(self.record.notices) if "saves_on_signal" in notice), {})
+
+    def send_signal(self, number: int, whole_group: bool = True) -> None:
+        """Signal the worker. Its exit then no longer counts as a failure of its own."""
         self.update()
         if self.is_running:
             self.record.ended_by_us = True
             self._sent.add(number)
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, number)
+                (os.killpg if whole_group else os.kill)(self.process.pid, number)
                 os.killpg(self.process.pid, signal.SIGCONT)
 
     def close(self, timeout: float) -> WorkerRecord:

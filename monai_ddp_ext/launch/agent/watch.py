@@ -18,6 +18,7 @@ from monai_ddp_ext.launch.agent.activity import out_of_memory_kills
 from monai_ddp_ext.launch.agent.child import Child
 from monai_ddp_ext.launch.agent.nodes import Nodes
 from monai_ddp_ext.launch.agent.output import ErrorStream
+from monai_ddp_ext.launch.job import SAVE_TIMEOUT
 
 if TYPE_CHECKING:
     from monai_ddp_ext.launch.agent.elastic import Elastic
@@ -76,13 +77,18 @@ class Watch:
         ending = self._watch(stop_signal)
         self._nodes.publish(ending=asdict(ending), knows_cause=ending.kind in ("stopped", "hung", "regrouped"))
         if ending.kind == "stopped":
-            self._end_workers(ending.signal or signal.SIGTERM, self._spec.stop_timeout)
+            saves = any(child.signal_handling.get("saves_on_signal") for child in self._children)
+            self._end_workers(ending.signal or signal.SIGTERM, self._spec.stop_timeout + SAVE_TIMEOUT * saves)
         elif ending.kind != "finished":
             self._collect_errors_and_stacks(ending)
             self._wait(
                 lambda: bool(stop_signal()) or not any(child.is_examining for child in self._running()),
                 _WAIT_FOR_EXAMINATION,
             )
+            for child in self._running():  # It would put SIGTERM off to the end of a step that cannot end.
+                handling = child.signal_handling
+                if handling.get("saves_on_signal") and not (handling["has_handler"] or child.has_failed):
+                    child.send_signal(signal.SIGKILL, whole_group=False)
             self._end_workers(signal.SIGTERM, _WAIT_FOR_EXIT)
         return self._with_other_nodes(ending, self._clean_up(), stop_signal)
 

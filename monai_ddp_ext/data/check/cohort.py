@@ -4,16 +4,19 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
-from monai_ddp_ext.data.check.files.formats import suffix
+from monai_ddp_ext.data.check.files.formats import is_dicom_series, suffix
 from monai_ddp_ext.data.check.findings import CaseFinding
 
 TRAINING, VALIDATION, TEST = "training", "validation", "test"
 UNSPLIT = "unsplit"  # The split is made later, so the case can land on either side.
 
 _IMAGE_KEY = re.compile(r"(image|img)s?", re.IGNORECASE)
-_LABEL_KEY = re.compile(r"label|mask|target|annot|truth|(?<![a-z])(seg(s|mentations?)?|gt|lbl)(?![a-z])", re.IGNORECASE)
+_LABEL_KEY = re.compile(
+    r"labels?|masks?|target(?!.?im)|annot|truth|(?<![a-z])(seg(s|mentations?)?|gt|lbl)(?![a-z])", re.IGNORECASE
+)
 
 
 @dataclass
@@ -63,13 +66,14 @@ def case_files(entries: Sequence[Any], sides: Sequence[str], root: str = "", lis
             if key not in file_keys and any(_looks_like_path(v) and os.path.exists(_path(root, v)) for v in values):
                 file_keys.add(key)
 
+    is_series = cache(is_dicom_series)
+
     def names_file(key: str, value: str) -> bool:
         if is_image_key(key) and (listed or os.path.isdir(_path(root, value))):
             return True
-        if is_image_key(key) or _LABEL_KEY.search(key):
+        if is_image_key(key) or _LABEL_KEY.fullmatch(key):
             return bool(suffix(value)) or (key in file_keys and _looks_like_path(value))
-        is_folder = _looks_like_path(value) and os.path.isdir(_path(root, value))
-        return key in file_keys and (bool(suffix(value)) or is_folder)
+        return key in file_keys and _looks_like_path(value) and bool(suffix(value) or is_series(_path(root, value)))
 
     cases = []
     for entry, side in zip(texts, sides, strict=True):
@@ -90,15 +94,14 @@ def training_side(entry: Any) -> str:
 def label_values(labels: Any) -> set[int] | None:
     """From numbers, or a map of names to numbers or of numbers to names. Background is always among them."""
     if isinstance(labels, Mapping):
-        return _whole_numbers(labels.values()) or _whole_numbers(labels)
+        return _whole_numbers(value if _whole_numbers([value]) else key for key, value in labels.items())
     return _whole_numbers(labels) if isinstance(labels, Iterable) else None
 
 
 def _whole_numbers(values: Iterable[Any]) -> set[int] | None:
     words = [str(one).strip() for value in values for one in (value if isinstance(value, list | tuple) else [value])]
-    if words and all(re.fullmatch(r"-?\d+(\.0)?", word) for word in words):
-        return {0, *(int(float(word)) for word in words)}
-    return None
+    numbers = {int(float(word)) for word in words if re.fullmatch(r"-?\d+(\.0)?", word)}
+    return {0, *numbers} if numbers else None
 
 
 def _texts(entry: Any) -> dict[str, list[str]]:

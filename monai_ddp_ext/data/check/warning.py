@@ -71,7 +71,7 @@ def _log(findings: list[CaseFinding]) -> None:
                 logger.log(level, "%s", finding)
     if grave := [finding for finding in findings if finding.kind not in _HARMLESS]:
         text = f"The check before training found {counted(len(grave), 'problem')}, in {_names(grave)}."
-        notices.warn(logger, f"{text} For details: monai-ddp cases check")
+        notices.warn(logger, f"{text} The log's start has the details, and so has `monai-ddp cases check`.")
 
 
 def _names(findings: list[CaseFinding]) -> str:

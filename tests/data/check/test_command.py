@@ -59,7 +59,7 @@ def test_a_studies_folder(tmp_path):
 @pytest.mark.parametrize(("name", "encoding"), [("a.json", "utf-8"), ("A.JSON", "utf-8-sig"), ("a.yaml", "utf-16")])
 def test_a_data_list(cases, tmp_path, name, encoding):
     content = {
-        "labels": {0: "background", 1: "liver", 2: "tumour"},
+        "labels": {0: "background", 1: "liver", 2: "tumour", "note": "draft"},
         "Training": entries(0, 1, fold=0) + entries(2, fold=1),
         "validation": entries(3),
         "test": ["images/case_0.nii.gz", "images/case_4.nii.gz"],

@@ -109,6 +109,7 @@ def test_registration_to_one_atlas_is_sound(cases, tmp_path):
     }
     pairs = [atlas | {"moving_image": case["image"], "moving_label": case["label"]} for case in cases]
     assert check_cases(pairs[:3], pairs[3:]) == []
+    assert check_cases([{"source": case["image"], "target_image": atlas["fixed_image"]} for case in cases]) == []
 
 
 def test_one_image_on_both_sides_under_any_name_or_format(cases, tmp_path):
@@ -138,6 +139,7 @@ def test_values_that_are_no_files_are_ignored(cases, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("benign").mkdir()
     extras = {"name": "original.nii.gz", "text": "Grade I/II, see\0 report", "meta": {"a": "b.png"}, "box": np.ones(4)}
+    extras |= {"output": "./benign", "label_file": "exported.nii.gz"}
     classes = ["benign", "malignant", 3, None, "T1/T2"]
     entries = [
         {"image": Path(case["image"]), "label": label} | extras for case, label in zip(cases, classes, strict=True)

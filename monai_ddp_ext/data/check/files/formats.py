@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from itertools import islice
 
 NIFTI, NRRD, ITK, DICOM, PICTURE, NUMPY = "NIfTI", "NRRD", "ITK", "DICOM", "picture", "NumPy"
 
@@ -37,10 +38,16 @@ def visible_names(folder: str) -> list[str]:
 def format_of(path: str, is_label: bool) -> str | None:
     """None for what is not read. That includes a label in one DICOM file: SEG and RTSTRUCT have no image's grid."""
     if os.path.isdir(path):
-        slices = [name for name in visible_names(path) if _is_dicom(os.path.join(path, name))]
-        return DICOM if len(slices) > is_label else None
+        return DICOM if is_dicom_series(path, fewest=2 if is_label else 1) else None
     found = FORMATS.get(suffix(path))
     return None if is_label and found == DICOM else found
+
+
+def is_dicom_series(path: str, fewest: int = 1) -> bool:
+    with suppress(OSError, ValueError):
+        slices = (name for name in visible_names(path) if _is_dicom(os.path.join(path, name)))
+        return len(list(islice(slices, fewest))) == fewest
+    return False
 
 
 def _is_dicom(path: str) -> bool:

@@ -41,7 +41,7 @@ def summarise_label(summary: FileSummary, blocks: Iterable[np.ndarray]) -> None:
             found = found[np.isfinite(found)]
             fractions = found[found != np.rint(found)]
             if fractions.size and summary.fraction is None:
-                summary.fraction = float(fractions[fractions.size // 2])
+                summary.fraction = float(str(fractions[fractions.size // 2]))  # 0.3, and not 0.30000001
             found = found[found == np.rint(found)]
         values.update(map(int, found.tolist()))
     summary.values, summary.many_values = sorted(values)[-MOST_VALUES:], len(values) > MOST_VALUES

@@ -20,7 +20,7 @@ def find(cohort: Cohort, summaries: Summaries) -> Iterator[CaseFinding]:
         whole = {path: mask for path, mask in masks.items() if mask.fraction is None}
         for path, mask in masks.items():
             if path not in whole:
-                problem = f"the label holds fractional values, such as {mask.fraction:.9g}, in place of class numbers"
+                problem = f"the label holds fractional values, such as {mask.fraction}, in place of class numbers"
                 remedy = "Export it again as whole numbers, and resample labels only by nearest neighbour"
                 yield CaseFinding("fractional_label", path, problem, remedy)
             elif mask.values == [0] and not (mask.nan or mask.infinite):

@@ -170,7 +170,8 @@ def test_a_database_that_returns_something_else_fails_the_migration(fault, store
 
 def test_a_killed_migration_is_completed_by_the_next(store, newest, newest_target):
     script = (
-        "import os, sys; from monai_ddp_ext.tracking import database, migrate_store; database.TURN_SECONDS = 0; "
+        "import os, sys; from monai_ddp_ext.tracking import migrate_store; "
+        "from monai_ddp_ext.tracking.migrate import database; database.TURN_SECONDS = 0; "
         "migrate_store(*sys.argv[1:], progress=lambda phrase: '15 points' in phrase and os._exit(9))"
     )
     assert subprocess.run([sys.executable, "-c", script, store.root, newest_target]).returncode == 9

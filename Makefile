@@ -1,8 +1,16 @@
+SHELL := bash
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo gpu-rehearsal gpu-wheels lint test test-all test-gpu test-versions test-windows
+# Tests that start no job and no server.
+QUICK := tests/test_patches.py tests/compat tests/diagnose tests/data/check tests/data/test_naming.py \
+	tests/auto3dseg/test_{algo,placement,restart}.py tests/bundle/test_planning.py \
+	tests/ddp/test_{launch_order,loops,placement}.py tests/devices/test_{choice,inventory,ranks}.py \
+	tests/handlers/test_{exact_validation,resilience}.py tests/label/test_{conf,subclassing}.py \
+	tests/tracking/test_{points,prepare,spool}.py tests/training/test_{ending,exact_resume,fingerprint}.py
+
+.PHONY: check install demo gpu-rehearsal gpu-wheels lint test test-all test-gpu test-versions test-windows
 
 install: $(INSTALLED)
 
@@ -22,6 +30,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check: lint
+	$(BIN)/pytest -q -n 2 --dist loadfile $(QUICK)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile --durations 10

@@ -58,7 +58,7 @@ class Checkpointer:
         self._own, self._writer, self._signals = RankState(objects, metrics), BackgroundWriter(), StopSignals()
         self._batches: ResumableBatches | None = None
         self._in_step: Generators | None = None
-        self._moves_together = self._is_saved_for_pause = False
+        self._moves_together = self._is_saved_for_pause = self._has_stopped = False
         self._saved_at, self._cost, self._saved_position = time.monotonic(), 0.0, (0, 0)
         self._pause_began: float | None = None
         self._longest_pause: float | None = None
@@ -67,12 +67,14 @@ class Checkpointer:
     def __enter__(self) -> "Checkpointer":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
         self._signals.at_once = None
         with self._cleanup, suppress(OSError):  # A full disk must not hide the error that ends the training.
             self._cleanup.callback(self._signals.uninstall)
             self._cleanup.callback(self._own.close)
             self._writer.wait()
+        if self._signals.received and not (error_type or self._has_stopped):  # It came after the last save.
+            raise stop_error(self._signals.received)
 
     # The start.
 
@@ -157,7 +159,11 @@ class Checkpointer:
     def after_step(self, pause_is_next: bool) -> None:
         """`pause_is_next` says that a validation follows the next step, in which a stop could not save."""
         self.step += 1
-        if not self._moves_together or self.step == self.length:  # The epoch's end is saved next.
+        if not self._moves_together:
+            return
+        if self.step == self.length:  # The epoch's end is saved next, unless a long validation comes first.
+            if self._is_saved_for_pause and (number := collectives.largest([self._signals.received or 0])[0]):
+                self._stop_together(number)
             return
         saves_for_pause = pause_is_next and self._must_save_for_pause()
         wishes = [self._signals.received or 0, 2 if saves_for_pause else self._is_due()]
@@ -260,12 +266,13 @@ class Checkpointer:
         self._saved_at = time.monotonic()
 
     def _stop_together(self, number: int) -> None:
+        self._writer.wait()
         collectives.largest([0])  # A rank that left before the write had ended would be taken for a failure.
         self._signals.received = number
         self._stop()
 
     def _stop(self) -> None:
-        self._signals.at_once = None
+        self._signals.at_once, self._has_stopped = None, True
         self._writer.wait()
         number, is_first = self._signals.received or 0, collectives.rank() == 0
         if not self.before_stop():

@@ -55,7 +55,7 @@ class Driver:
     """A subclass has `train(store)`, and the paths `state_dir` and `mlruns`. All its files are under `work`."""
 
     workers = 1
-    cases = None  # the setting, if not the default
+    cases = checkpoint_every = None  # these settings, if not the default
     score = "val_mean_dice"  # in MLflow
 
     def __init__(self, folder):
@@ -94,6 +94,12 @@ class Driver:
         self.studies = shutil.copytree(old, self.folder / "other disk" / "cases", copy_function=shutil.copyfile)
         shutil.rmtree(old)
 
+    def _settings(self):
+        return {name: str(value) for name in ("cases", "checkpoint_every") if (value := getattr(self, name))}
+
+    def _flags(self):
+        return [word for name, value in self._settings().items() for word in (f"--{name}", value)]
+
     def _main(self, job, fault, store):
         with (job.folder / "output").open("a") as output:
             for descriptor in {1, 2, sys.stdout.fileno(), sys.stderr.fileno()}:  # pytest has streams of its own
@@ -125,9 +131,24 @@ class Script(Driver):
 
     def train(self, store):
         flags = ["--nproc-per-node", self.workers, "--max-restarts", 1, "--store", store, "--state-dir", self.state_dir]
-        flags += ["--cases", self.cases] if self.cases else []
-        script = Path(__file__).with_name("script.py")
-        _become_command("run", *flags, script, self.studies, self.state_dir, self.mlruns.as_uri())
+        _become_command("run", *flags, *self._flags(), *self.script())
+
+    def script(self):
+        return Path(__file__).with_name("script.py"), self.studies, self.state_dir, self.mlruns.as_uri()
+
+
+class UneditedScript(Script):
+    def script(self):
+        return "--mode", "auto", "--resume", "auto", Path(__file__).with_name("unedited.py"), self.studies
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.mlruns = None
+
+
+class Loop(UneditedScript):
+    def script(self):
+        return Path(__file__).with_name("loop.py"), self.studies, self.state_dir
 
 
 class Bundle(Driver):
@@ -145,7 +166,7 @@ class Bundle(Driver):
         path.write_text(json.dumps(config))
 
     def train(self, store):
-        ours = ["--workers", self.workers, "--store", store, *(["--cases", self.cases] if self.cases else [])]
+        ours = ["--workers", self.workers, "--store", store, *self._flags()]
         paths = ["--config_file", "configs/train.json", "--bundle_root", self.work, "--dataset_dir", self.studies]
         _become_command("bundle", "run", *ours, *paths, "--tracking", "mlflow", "--tracking_uri", self.mlruns.as_uri())
 
@@ -164,7 +185,8 @@ class Label(Driver):
         def train(store):
             logging.basicConfig(level=logging.INFO, format="%(message)s")  # The server sets up logging.
             task = Task(str(self.work / "toy"), amp=False, publish_path=str(self.work / "toy.pt"))
-            trainers = harden({"toy": task}, {"ddp_ext.workers": str(self.workers), "ddp_ext.store": store})
+            settings = {"workers": str(self.workers), "store": store, **self._settings()}
+            trainers = harden({"toy": task}, {f"ddp_ext.{name}": value for name, value in settings.items()})
             request = {"model": "toy", "max_epochs": toy.EPOCHS, "val_split": toy.VALIDATED / len(toy.CASES)}
             request |= {"dataset": "CacheDataset", "dataloader": "DataLoader", "tracking": "mlflow", "device": "cpu"}
             trainers["toy"](request, LocalDatastore(str(self.studies), extensions=["*.nii.gz"]))

@@ -7,10 +7,12 @@ import os
 import signal
 import sys
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import nibabel
 import numpy as np
+import psutil
 import torch
 from ignite.engine import Events
 
@@ -23,6 +25,7 @@ EDGE = 4
 
 # From a driver to its workers. In a config or a request, they would make each job a different training.
 FAULT = "MATRIX_FAULT"  # "kind:epoch"; it strikes in the first attempt only
+STEP_FAULT = "MATRIX_STEP_FAULT"  # "SIGNAL:step", or "none:0". With it, the network has dropout.
 JOB = "MATRIX_JOB"  # a folder for what the workers and the test tell each other
 
 
@@ -47,7 +50,12 @@ class Net(torch.nn.Sequential):
     def __init__(self):
         if _is_due("exit", epoch=0):
             sys.exit(0)
+        if STEP_FAULT in os.environ:  # so that two trainings can be compared
+            torch.manual_seed(0)
         super().__init__(torch.nn.Conv3d(1, 2, 1), torch.nn.BatchNorm3d(2), torch.nn.Conv3d(2, 3, 1))
+
+    def forward(self, image):
+        return super().forward(torch.nn.functional.dropout(image, 0.2, self.training and STEP_FAULT in os.environ))
 
 
 class Watcher:
@@ -61,6 +69,7 @@ class Watcher:
         _record(trainer.state.epoch, trainer.network)
 
     def stepped(self, trainer):
+        on_step(trainer.state.iteration, trainer.network)
         if (trainer.state.iteration - 1) % trainer.state.epoch_length == 0:
             _strike(trainer.state.epoch, trainer.network, stop=trainer.terminate)
 
@@ -82,9 +91,27 @@ class WatchingNet(Net):
 
 def _record(epoch, network):
     if os.environ["RANK"] == "0":
-        weights = b"".join(each.cpu().numpy().tobytes() for each in network.state_dict().values())
         with Path(os.environ[JOB], "epochs").open("a") as epochs:
-            print(epoch, zlib.crc32(weights), file=epochs)
+            print(epoch, _checksum(network), file=epochs)
+
+
+def on_step(step, network):
+    """Record the step with its weights, and signal the whole job if that is due."""
+    if STEP_FAULT not in os.environ or os.environ["RANK"] != "0":
+        return
+    with Path(os.environ[JOB], "steps").open("a") as steps:
+        print(step, _checksum(network), file=steps)
+    name, due = os.environ[STEP_FAULT].split(":")
+    if step == int(due):
+        job = psutil.Process(int(Path(os.environ[JOB], "pid").read_text()))
+        others = [each for each in (job, *job.children(recursive=True)) if each.pid != os.getpid()]
+        for process in (*others, psutil.Process()):
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(getattr(signal, name))
+
+
+def _checksum(network):
+    return zlib.crc32(b"".join(each.cpu().numpy().tobytes() for each in network.state_dict().values()))
 
 
 def _is_due(kind, epoch):

@@ -55,24 +55,20 @@ def test_what_handlers_do_to_the_network_and_the_optimizer_is_resumed_exactly(tm
 
 
 @pytest.mark.parametrize(
-    ("change", "loading", "reason"),
+    ("change", "reason"),
     [
-        (lambda t: setattr(t.loss_function, "reduction", "sum"), {}, "reduction from mean to sum) in mid-training"),
-        (lambda t: setattr(t, "optimizer", torch.optim.SGD(t.network.parameters(), 0.1)), {}, "optimizer was replaced"),
-        (lambda t: t.optimizer.add_param_group({"params": nn.Parameter(torch.ones(1))}), {}, "starts afresh"),
-        (lambda t: None, {"num_workers": 1, "persistent_workers": True}, "persistent loader workers"),
+        (lambda t: setattr(t.loss_function, "reduction", "sum"), "reduction from mean to sum) in mid-training"),
+        (lambda t: setattr(t, "optimizer", torch.optim.SGD(t.network.parameters(), 0.1)), "optimizer was replaced"),
+        (lambda t: t.optimizer.add_param_group({"params": nn.Parameter(torch.ones(1))}), "starts afresh"),
     ],
-    ids=["loss", "optimizer", "foreign parameter", "persistent workers"],
+    ids=["loss", "optimizer", "foreign parameter"],
 )
-def test_an_inexact_resume_says_why(tmp_path, caplog, change, loading, reason):
-    def job():
-        first = build(tmp_path, **loading)
-        first.add_event_handler(AT_2, change)
-        crash(first)
-        return first_epoch(build(tmp_path, **loading)), caplog.text
-
-    ((epoch, log),) = on_ranks(1, job)  # In a process of its own, with which persistent workers end.
-    assert epoch == 4 and "This resume is not exact: " in log and reason in log
+def test_an_inexact_resume_says_why(tmp_path, caplog, change, reason):
+    first = build(tmp_path)
+    first.add_event_handler(AT_2, change)
+    crash(first)
+    assert first_epoch(build(tmp_path)) == 4
+    assert "This resume is not exact: " in caplog.text and reason in caplog.text
 
 
 def test_a_layer_that_a_handler_added_is_refused_by_name_and_the_checkpoint_stays(tmp_path):

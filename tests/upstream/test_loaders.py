@@ -17,11 +17,19 @@ def test_batches_come_in_the_order_of_next_index(workers, monkeypatch):
     data = list(range(9))
     loader = torch.utils.data.DataLoader(data, 2, shuffle=True, num_workers=workers, persistent_workers=bool(workers))
     assert iter(loader)._dataset is data
-    assert [batch.tolist() for batch in loader] == asked
+    batches = [batch.tolist() for batch in loader]
+    if workers:
+        loader._iterator._shutdown_workers()
+    assert batches == asked
 
 
 def test_a_smart_cache_counts_from_its_start_pos():
     dataset = SmartCacheDataset(list(range(6)), [], 0.5, cache_num=2, shuffle=False, progress=False)
     dataset.update_cache()
     assert dataset[0] == dataset._start_pos == 1
+    dataset.shutdown()
+    dataset._start_pos, dataset._cache = 3, dataset._fill_cache([3, 4])
+    dataset._compute_data_idx()
+    dataset.update_cache()
+    assert list(dataset) == [4, 5]
     dataset.shutdown()

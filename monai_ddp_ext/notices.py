@@ -8,7 +8,7 @@ _senders: list[Callable[[dict[str, Any]], None]] = []
 
 
 def send_with(sender: Callable[[dict[str, Any]], None]) -> None:
-    """Called once, by the worker's entry."""
+    """The worker's entry adds the one that reaches the supervisor. Others only listen."""
     _senders.append(sender)
 
 

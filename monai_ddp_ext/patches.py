@@ -63,6 +63,22 @@ PATCHES = {
         "A scheduler also signals a loader's workers, and torch ends the step when one dies.",
         "training/test_signals.py::test_a_signal_to_every_process_loses_no_step",
     ),
+    # In a script's worker, under `monai-ddp run --mode` or `--resume`.
+    "script_ddp": Patch(
+        "torch.nn.parallel.DistributedDataParallel.__init__",
+        "A script builds torch's DDP with fixed flags, which fail on unused parameters.",
+        "instrument/test_script.py::test_unused_parameters_fail_as_today_and_train_with_the_flag",
+    ),
+    "script_trainer": Patch(
+        "monai.engines.workflow.Workflow.run",
+        "A script does not hand us its trainers.",
+        "instrument/test_script.py::test_a_later_job_continues_at_the_step_and_trains_no_fold_again",
+    ),
+    "script_step": Patch(
+        "torch.optim.optimizer.register_optimizer_step_pre_hook",
+        "A hand-written loop must learn at its first step, not at its end, that nothing saves it.",
+        "instrument/test_script.py::test_unused_parameters_fail_as_today_and_train_with_the_flag",
+    ),
     # In a bundle's worker, under a launcher.
     "bundle_set_device": Patch(
         "torch.cuda.set_device",

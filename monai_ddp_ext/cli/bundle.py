@@ -1,12 +1,12 @@
 """`monai-ddp bundle`."""
 
-import json
 import logging
 from pathlib import Path
 
 import click
 
 from monai_ddp_ext.bundle import OVERLAY
+from monai_ddp_ext.cli.closing import REQUEUE_HELP, close
 
 
 @click.group()
@@ -38,10 +38,16 @@ def overlay() -> None:
     type=click.Path(file_okay=False, path_type=Path),
     help="Folder for report.json and checkpoints. [default: OUTPUT_DIR/ddp_ext]",
 )
+@click.option("--requeue", "requeues", is_flag=True, help=REQUEUE_HELP)
 @click.option("--json", "as_json", is_flag=True, help="Print the report as the last line of stdout.")
 @click.argument("words", metavar="[RUN_ID] --config_file FILES [--KEY VALUE]...", nargs=-1, type=click.UNPROCESSED)
 def run(
-    words: tuple[str, ...], gpus: str | None, state_dir: Path | None, as_json: bool, **settings: str | None
+    words: tuple[str, ...],
+    gpus: str | None,
+    state_dir: Path | None,
+    as_json: bool,
+    requeues: bool,
+    **settings: str | None,
 ) -> None:
     """Train as `python -m monai.bundle run` does, supervised, and continue an unfinished training.
 
@@ -51,13 +57,13 @@ def run(
     from monai_ddp_ext.bundle.arguments import Arguments
     from monai_ddp_ext.bundle.training import BundleTraining
     from monai_ddp_ext.devices import choose, inventory
+    from monai_ddp_ext.launch import requeue
 
     logging.basicConfig(format="%(message)s", level=logging.INFO)
     given = {name.replace("_", "-"): value for name, value in settings.items() if value is not None}
     training = BundleTraining.plan(Arguments.from_words(words), given, state_dir)
+    if requeues:
+        requeue.check(training.options.resume)
     placement = choose(inventory(), gpus=gpus or training.named_device(), workers=training.options.workers)
     report = training.run(placement, elsewhere="give another --state-dir")
-    click.echo(report.message(), err=True)
-    if as_json:
-        click.echo(json.dumps(report.to_dict()))
-    raise SystemExit(0 if report.status == "finished" else 1)
+    close(report, as_json, requeues)

@@ -1,6 +1,5 @@
 """`monai-ddp run`: torchrun, supervised."""
 
-import json
 import logging
 import os
 import shutil
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from monai_ddp_ext.cli.closing import REQUEUE_HELP, close
 from monai_ddp_ext.errors import UsageError
 
 if TYPE_CHECKING:
@@ -37,26 +37,19 @@ ELASTIC_FLAGS: dict[str, tuple[str | None, str]] = {
     **dict.fromkeys(("duplicate-stdout-filters", "duplicate-stderr-filters"), ("TEXT", "")),
 }
 _SHORT = {"redirects": "-r", "tee": "-t"}
-_OWN_FLAGS = ["nproc-per-node", "max-restarts", "module", "no-python", "run-path", "signals-to-handle"]
-_OWN_FLAGS += [
-    "shutdown-timeout",
-    "gpus",
-    "hang-timeout",
-    "store",
-    "cases",
-    "checkpoint-every",
-    "state-dir",
-    "json",
-    "help",
-]
+_TORCHRUNS_FLAGS = [*ELASTIC_FLAGS, "nproc-per-node", "max-restarts", "module", "no-python", "run-path", "help"]
+_TORCHRUNS_FLAGS += ["signals-to-handle", "shutdown-timeout"]
+_SETTINGS = ["hang-timeout", "store", "cases", "checkpoint-every", "mode", "resume"]
+_OWN_FLAGS = [*_SETTINGS, "gpus", "state-dir", "requeue", "json"]
 
 
 def _spelt_out(flag: str) -> str:
-    """torchrun takes `_` for `-`, and any unambiguous beginning, such as --nproc."""
+    """torchrun takes `_` for `-`, and any unambiguous beginning, such as --nproc. Ours must not spoil one."""
     if len(flag) == 1:
         return flag
     flag = flag.replace("_", "-")
-    fitting = [name for name in (*ELASTIC_FLAGS, *_OWN_FLAGS) if name.startswith(flag)]
+    theirs, ours = ([name for name in names if name.startswith(flag)] for names in (_TORCHRUNS_FLAGS, _OWN_FLAGS))
+    fitting = theirs or ours
     return fitting[0] if len(fitting) == 1 else flag
 
 
@@ -77,7 +70,10 @@ def _elastic_options(function: Callable[..., None]) -> Callable[..., None]:
 @click.option("--store", default="repair", metavar="repair|check|off", help="Whether MLFlowHandler repairs a store.")
 @click.option("--cases", default="stop", metavar="stop|skip|off", help="Stop at a bad case, or leave it out.")
 @click.option("--checkpoint-every", default="auto", metavar="S|auto|epoch", help="How often a resumable script saves.")
-@click.option("--state-dir", type=click.Path(file_okay=False, path_type=Path), help="Folder that gets report.json.")
+@click.option("--mode", metavar="MODE", help="Make the script's DDP an AutoDDP: auto, or one of torch's modes.")
+@click.option("--resume", metavar="auto|never", help="Save the script's MONAI trainers; with auto, continue them.")
+@click.option("--requeue", is_flag=True, help=REQUEUE_HELP)
+@click.option("--state-dir", type=click.Path(file_okay=False, path_type=Path), help="For report.json and checkpoints.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as the last line of stdout.")
 @click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as with python -m.")
 @click.option("--no-python", is_flag=True, help="SCRIPT is a program of its own.")
@@ -99,6 +95,8 @@ def command(script: str, arguments: tuple[str, ...], **options: Any) -> None:
 
     Every flag of torchrun is accepted. The exit code is 0 only if the training finished.
     """
+    from monai_ddp_ext.instrument.script import ScriptFlags
+    from monai_ddp_ext.launch import requeue
     from monai_ddp_ext.options import parse_options
     from monai_ddp_ext.training.run import Training, run_training
 
@@ -107,11 +105,14 @@ def command(script: str, arguments: tuple[str, ...], **options: Any) -> None:
         raise UsageError("--no-python and --module exclude each other. Leave one out.")
     if is_program and not shutil.which(script):
         raise UsageError(f"{script} is not a program that can be run. Check its path and its permissions.")
-    settings = {
-        name: options[name.replace("-", "_")]
-        for name in ("max-restarts", "hang-timeout", "store", "cases", "checkpoint-every")
-    }
+    settings = {name: options[name.replace("-", "_")] for name in ("max-restarts", *_SETTINGS)}
+    parsed = parse_options({name: value for name, value in settings.items() if value is not None}, prefix="--")
+    _check_script_flags(options, is_program, parsed.resume)
+    if options["requeue"]:
+        requeue.check(parsed.resume)
+    flags = ScriptFlags(options["mode"] and parsed.mode, saves=bool(options["resume"] and options["state_dir"]))
     job = {
+        **flags.for_job(),
         "torchrun": [
             f"--{name}" if given is True else f"--{name}={given}"
             for name in ELASTIC_FLAGS
@@ -125,20 +126,31 @@ def command(script: str, arguments: tuple[str, ...], **options: Any) -> None:
     training = Training(
         main=[*["-m"] * options["module"], script, *arguments],
         state_dir=options["state_dir"],
-        options=parse_options(settings, prefix="--"),
+        options=parsed,
         placement=_place(options["nproc_per_node"], options["gpus"]),
         pipeline=[script],
         shares_state_dir=(options["nnodes"] or "1").strip() not in ("1", "1:1"),
+        resumes_script=flags.saves,
         job=job,
     )
     logging.basicConfig(format="%(message)s")
     logging.getLogger("monai_ddp_ext").setLevel(logging.INFO)
+    if options["requeue"] and not flags.saves:
+        click.echo("Without --resume auto, only a script with a ResilienceHandler or Resumable is requeued.", err=True)
     report = run_training(training).report
-    if not report.is_uneventful:
-        click.echo(report.message(), err=True)
-    if options["as_json"]:
-        click.echo(json.dumps(report.to_dict()))
-    raise SystemExit(0 if report.status == "finished" else 1)
+    close(report, options["as_json"], options["requeue"], is_quiet=report.is_uneventful)
+
+
+def _check_script_flags(options: dict[str, Any], is_program: bool, resume: str) -> None:
+    if is_program and (given := [name for name in ("mode", "resume", "requeue") if options[name]]):
+        raise UsageError(
+            f"--{given[0]} acts inside the script's Python, so it cannot be used with --no-python. Give the Python "
+            "script itself."
+        )
+    if options["resume"] and resume == "auto" and not options["state_dir"]:
+        raise UsageError(
+            "--resume auto needs a folder for the checkpoints. Add --state-dir DIR, and give the same one to continue."
+        )
 
 
 def _place(nproc: str | None, gpus: str | None) -> "Placement":

@@ -19,7 +19,10 @@ class Cause:
     """Whether a restart with nothing changed can help."""
 
 
-_USE_AUTO = "Wrap the network in monai_ddp_ext.AutoDDP and leave its mode on auto (MONAI Label: ddp_ext.mode)."
+_USE_AUTO = (
+    "Start the script with `monai-ddp run --mode auto`, or wrap the network in monai_ddp_ext.AutoDDP and leave its "
+    "mode on auto (MONAI Label: ddp_ext.mode)."
+)
 
 _CAUSES = (
     Cause(

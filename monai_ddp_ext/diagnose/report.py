@@ -26,11 +26,20 @@ class Attempt:
     records: tuple[WorkerRecord, ...]
     culprit: WorkerRecord | None = None
     nodes: int = 1
+    node: int = 0
+    """The one that this report is from."""
+    stop_signal: int | None = None
 
     @classmethod
     def of(cls, outcome: Outcome, verdict: Verdict | None, started: float) -> "Attempt":
         culprit = outcome.record(verdict.rank) if verdict else None
-        return cls(started, time() - started, verdict, tuple(outcome.records), culprit, len(outcome.endings))
+        number = next((ending.signal for ending in outcome.endings if ending.kind == "stopped"), None)
+        records, nodes = tuple(outcome.records), len(outcome.endings)
+        return cls(started, time() - started, verdict, records, culprit, nodes, outcome.node, number)
+
+    def notices(self, key: str) -> list[Any]:
+        """What the workers sent under this key."""
+        return [notice[key] for record in self.records for notice in record.notices if key in notice]
 
     @property
     def status(self) -> str:

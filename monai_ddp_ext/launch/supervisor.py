@@ -22,7 +22,7 @@ from monai_ddp_ext.launch.job import Job
 from monai_ddp_ext.launch.state_dir import StateDir
 from monai_ddp_ext.launch.stopping import StopRequests
 from monai_ddp_ext.launch.unsupervised import Unsupervised
-from monai_ddp_ext.variables import EXAMINER, SETUP, STATE_DIR, STORE_POLICY
+from monai_ddp_ext.variables import EXAMINER, INSTRUMENT, SETUP, STATE_DIR, STORE_POLICY
 
 logger = logging.getLogger(__name__)
 
@@ -61,9 +61,24 @@ def supervise(
         report = _attempt_until_done(job, folder, stop, policy)
         report = policy.added_to(report) if policy else report
         if judge and (verdict := judge(folder.path, report.status == "finished")):
-            report = replace(report, attempts=(*report.attempts[:-1], replace(report.attempts[-1], verdict=verdict)))
+            report = _with_verdict(report, verdict)
+        report = _with_time_limit(report)
         _close_runs(folder.path, report, job.env.get(STORE_POLICY, "repair"))
         return replace(report, path=folder.write(report))
+
+
+def _with_verdict(report: Report, verdict: Verdict) -> Report:
+    return replace(report, attempts=(*report.attempts[:-1], replace(report.attempts[-1], verdict=verdict)))
+
+
+def _with_time_limit(report: Report) -> Report:
+    """Rank 0 sent itself the SIGTERM, so name its reason in place of the signal."""
+    last = report.attempts[-1]
+    if not (last.verdict and last.status == "stopped" and (left := last.notices("time_limit"))):
+        return report
+    saved = next(iter(last.notices("position")), last.verdict.remedy)
+    evidence = f"The SLURM job had {max(left[-1], 0)} s left before its time limit. {saved}"
+    return _with_verdict(report, replace(last.verdict, summary="stopped before the time limit", evidence=evidence))
 
 
 def _attempt_until_done(job: Job, folder: StateDir, stop: StopRequests, policy: RestartPolicy | None) -> Report:
@@ -140,6 +155,8 @@ def environment(job: Job, folder: Path) -> dict[str, str]:
         env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
     if job.examiner:
         env[EXAMINER] = job.examiner
+    if job.instrument:
+        env[INSTRUMENT] = job.instrument
     if job.setup:
         env[SETUP] = job.setup
     return env

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from monai_ddp_ext import notices
 from monai_ddp_ext.checkpoint.files import Checkpoints
 from monai_ddp_ext.launch import heartbeat
 from monai_ddp_ext.launch.state_dir import scratch_folder
@@ -106,6 +107,7 @@ class WorkerContext:
             Checkpoints(self.state_dir).retire(is_complete=bool(record and record.status == "completed"))
         kept = record if resumes and record else TrainingRecord()
         TrainingRecord("running", job, self.seed, fingerprint, kept.saved, kept.run).write(self.state_dir)
+        notices.send(continues_earlier_job=resumes and not is_restart)
         return resumes
 
     def finish(self, ending: Ending, is_writer: bool = True) -> None:

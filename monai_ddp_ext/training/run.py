@@ -6,6 +6,7 @@ import pickle
 import random
 import sys
 import uuid
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,7 @@ from monai_ddp_ext.training import worker
 from monai_ddp_ext.training.context import WorkerContext, endings_file
 from monai_ddp_ext.training.fingerprint import Fingerprint
 from monai_ddp_ext.training.record import TrainingRecord, unfinished_seed
+from monai_ddp_ext.training.script_record import ScriptRecord
 from monai_ddp_ext.training.skipped import BadCases
 from monai_ddp_ext.variables import SEED, STORE_POLICY
 
@@ -78,6 +80,8 @@ class Training:
     """The files that define the training. When one changes, cases that were left out are tried again."""
     shares_state_dir: bool = False
     """Other nodes of this job may use the folder too, so only rank 0 can lock it."""
+    resumes_script: bool = False
+    """Keep a `ScriptRecord` in the state folder, so that a later job continues the script as a whole."""
     job: Mapping[str, Any] = field(default_factory=dict)
     """More of `Job`'s fields."""
 
@@ -99,6 +103,8 @@ def run_training(training: Training) -> Result:
             for cut_short in folder.glob(f".*{PARTIAL_SUFFIX}"):
                 cut_short.unlink()
         seed = unfinished_seed(folder) if folder and options.resume == "auto" else None
+        if folder and training.resumes_script:
+            seed = _script_seed(folder, training, seed)
         uri = training.tracking_uri
         context = WorkerContext(
             state_dir=folder or Path(),
@@ -114,8 +120,10 @@ def run_training(training: Training) -> Result:
         if callable(argv):
             value = stack.enter_context(_pickled(training, context.state_dir))
             argv = ["-m", worker.__name__, str(value.with_suffix(""))]
-        elif options.max_restarts:
+        elif options.max_restarts or training.resumes_script:
             env[SEED] = str(context.seed)
+        if training.resumes_script:  # A split may be cut from a set of file names.
+            env["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or str(context.seed)
         settings: dict[str, Any] = {**options.model_dump(include={"max_restarts", "hang_timeout"}), "env": env}
         bad_cases = None
         if options.cases != "off":
@@ -129,11 +137,27 @@ def run_training(training: Training) -> Result:
 
         endings: dict[str, str] = {}
         report = supervise(job, partial(_judge, training, context, endings), bad_cases)
+        if folder and training.resumes_script and report.status == "finished":
+            ScriptRecord.remove(folder)
         if report.status != "finished" or value is None:
             return Result(report)
         for name in endings:  # The checkpoints have served. A script's are the user's to keep.
             Checkpoints(Path(name)).retire(is_complete=True)
         return Result(report, pickle.loads(value.read_bytes()) if value.exists() else None)
+
+
+def _script_seed(folder: Path, training: Training, seed: int | None) -> int:
+    """That of the unfinished script in this folder. Otherwise a new one, which is recorded."""
+    if training.options.resume == "auto" and (record := ScriptRecord.read(folder)):
+        return record.seed
+    if seed is None:  # Nodes may share no folder, and may have other ranks in the next job, so all need one seed.
+        is_alone = not training.shares_state_dir
+        seed = random.SystemRandom().getrandbits(31) if is_alone else zlib.crc32(os.fsencode(folder)) >> 1
+    try:
+        ScriptRecord(seed).write(folder)
+    except OSError as failure:
+        raise UsageError(f"Cannot train in {folder}: {failure.strerror}. Make it writable, with free space.") from None
+    return seed
 
 
 def _saved_by_script(record: TrainingRecord | None) -> Fingerprint | None:

@@ -26,7 +26,7 @@ RUN = [sys.executable, "-m", "monai_ddp_ext", "run"]
 def job_of(monkeypatch):
     """The job that a command line asks for on a machine with four GPUs, or the refusal."""
 
-    def refuse(job, judge):
+    def refuse(job, *_):
         raise LookupError(job)
 
     def parse(*arguments, gpus=4):
@@ -82,10 +82,20 @@ def test_what_follows_the_script_is_the_scripts(job_of, monkeypatch):
         (["--hang-timeout=-1", __file__], "a number of seconds"),
         (["--max-restarts=many", __file__], "a whole number"),
         (["--hang-timout=3", __file__], "--hang-timeout"),
+        (["--mode=unused", __file__], "Did you mean 'find_unused'"),
+        (["--resume=yes", __file__], "Use auto or never"),
+        (["--resume= Auto", __file__], "Add --state-dir"),
+        (["--mode=auto", "--no-python", "sh"], "--mode acts inside the script's Python"),
+        (["--requeue", "--resume=never", __file__], "would start anew"),
     ],
 )
 def test_a_wrong_call_gets_one_clear_message(job_of, arguments, words):
     assert words in job_of(*arguments)
+
+
+def test_our_flags_spoil_none_of_torchruns_short_forms(job_of):
+    job = job_of("--re=3", "--mod", "a.b")
+    assert (job.argv, job.torchrun, job.instrument) == (["-m", "a.b"], ["--redirects=3"], None)
 
 
 def test_a_worker_per_gpu_needs_a_gpu(job_of):

@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -20,8 +20,8 @@ from types import ModuleType, TracebackType
 from monai_ddp_ext import notices
 from monai_ddp_ext.after_import import after_import
 from monai_ddp_ext.launch import protocol
-from monai_ddp_ext.launch.worker import heartbeat, stack_reporter
-from monai_ddp_ext.variables import DEVICE, EXAMINER, SEED, SETUP
+from monai_ddp_ext.launch.worker import heartbeat, stack_reporter, time_limit
+from monai_ddp_ext.variables import DEVICE, EXAMINER, INSTRUMENT, SEED, SETUP
 
 
 def main() -> None:
@@ -35,6 +35,7 @@ def main() -> None:
     else:
         stack_reporter.start(end)
     notices.send_with(lambda notice: protocol.post(end, kind="notice", notice=notice))
+    time_limit.stop_before_limit()
     atexit.register(_let_gloo_finish)
     examine: Callable[[BaseException], None] | None = None
 
@@ -56,8 +57,10 @@ def main() -> None:
 
     if examiner := os.environ.pop(EXAMINER, None):
         examine = pkgutil.resolve_name(examiner)(fail)
+    instrument = os.environ.pop(INSTRUMENT, None)
     try:
-        _run(sys.argv[1:])
+        with pkgutil.resolve_name(instrument)() if instrument else nullcontext():
+            _run(sys.argv[1:])
     except BaseException as error:
         if os.getpid() != pid or (isinstance(error, SystemExit) and error.code in (0, None)):
             raise

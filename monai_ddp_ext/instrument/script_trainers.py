@@ -1,0 +1,92 @@
+"""Checkpoints for the MONAI trainers of an unedited script, which may run several in turn."""
+
+import logging
+import os
+import random
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from ignite.engine import Engine
+from monai.transforms import Randomizable
+from torch.nn.parallel import DistributedDataParallel
+
+from monai_ddp_ext import collectives, notices
+from monai_ddp_ext.checkpoint.state import held_by, named
+from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.events import attached
+from monai_ddp_ext.handlers import ResilienceHandler
+from monai_ddp_ext.training.context import WorkerContext
+from monai_ddp_ext.training.fingerprint import Fingerprint
+from monai_ddp_ext.training.record import Ending, TrainingRecord
+from monai_ddp_ext.training.script_record import ScriptRecord
+
+logger = logging.getLogger(__name__)
+
+_added: "weakref.WeakSet[ResilienceHandler]" = weakref.WeakSet()  # as opposed to the script's own
+
+
+@dataclass(frozen=True)
+class _PartOfScript(WorkerContext):
+    """While the script is unfinished, a training that it has completed is loaded at its end and not run again."""
+
+    script_dir: Path = Path()
+    number: int = 0
+
+    def resume_or_clear(self, fingerprint: Fingerprint, saved: Callable[[], Fingerprint | None]) -> bool:
+        script, record = ScriptRecord.read(self.script_dir), TrainingRecord.read(self.state_dir)
+        if script and record and self.number in script.completed and record.status == "completed":
+            record.status = "interrupted"
+            record.write(self.state_dir)
+        return super().resume_or_clear(fingerprint, saved)
+
+    def finish(self, ending: Ending, is_writer: bool = True) -> None:
+        if is_writer and ending == "completed" and (script := ScriptRecord.read(self.script_dir)):
+            script.completed = sorted({*script.completed, self.number})
+            script.write(self.script_dir)
+        super().finish(ending, is_writer)
+
+
+@contextmanager
+def saved(trainer: Engine, number: int) -> Iterator[None]:
+    """For the script's call of `run` with this number. Its loaders, networks and handlers stay as they are."""
+    job = WorkerContext.inherited()
+    folder = job.state_dir / f"trainer_{number}" if number else job.state_dir
+    if not attached([trainer], ResilienceHandler):
+        _check_one_training(trainer)
+        _added.add(handler := ResilienceHandler(folder))
+        handler.attach(trainer)
+    handler = attached([trainer], ResilienceHandler)[0]
+    own = vars(handler._context) | ({"state_dir": folder} if handler in _added else {})
+    handler._context = _PartOfScript(**own | {"script_dir": job.state_dir, "number": number})
+    with _generators_kept(), handler._running:  # `run` has begun, too early for the handler to wrap it.
+        yield
+
+
+def _check_one_training(trainer: Engine) -> None:
+    """Only rank 0's networks are saved."""
+    if (workers := int(os.environ["WORLD_SIZE"])) > 1 and not torch.distributed.is_initialized():
+        raise UsageError(
+            f"The script has joined no process group, so its {workers} workers are {workers} separate trainings, and "
+            "--resume cannot save them in one folder. Use --nproc-per-node 1, or call init_process_group() first."
+        )
+    parts = (part for module in named(held_by(trainer), torch.nn.Module).values() for part in module.modules())
+    is_wrapped = any(isinstance(part, DistributedDataParallel) for part in parts)
+    if collectives.size() > 1 and collectives.rank() == 0 and not is_wrapped:
+        text = "The trainer's network is in no DistributedDataParallel. A resume gives all workers worker 0's weights."
+        notices.warn(logger, text)
+
+
+@contextmanager
+def _generators_kept() -> Iterator[None]:
+    """The next fold's split and weights must not depend on the rank, or on how much of this one ran in this job."""
+    states = random.getstate(), np.random.get_state(), Randomizable.R.get_state()
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        yield
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    Randomizable.R.set_state(states[2])

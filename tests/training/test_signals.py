@@ -25,6 +25,14 @@ KINDS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_is_heard():
+    """A shell's background job ignores it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def run(folder, form, workers=1, **settings):
     logs = on_ranks(workers, lambda: Toy(folder, **settings).run(form), seconds=60)
     assert not any(isinstance(log, Exception) for log in logs), logs

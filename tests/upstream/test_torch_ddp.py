@@ -134,7 +134,7 @@ def test_every_collective_goes_through_the_dispatcher_and_still_works_behind_our
     )
     assert changed(lambda x: dist.barrier()) == changed(lambda x: dist.monitored_barrier()) == [rank + 1]
     assert changed(gathered) == [1, 2] and changed(stock_step) == [1.5]
-    assert changed(torch.compile(lambda x: dist.all_reduce(x) or x * 2, backend="aot_eager")) == [6]
+    assert changed(torch.compile(lambda x: (dist.all_reduce(x), x * 2)[1], backend="aot_eager")) == [6]
 
 
 def test_ddp_looks_inside_dataclasses_but_no_other_objects():

@@ -183,6 +183,8 @@ class SharedRun:
                 f"The saved MLflow state has format {state['format']}, and this version reads {FORMAT}. "
                 "Upgrade monai-ddp-ext."
             )
+        if self._saved == state:  # A resume within an epoch loads twice.
+            return
         if self._writer:
             # Too late to go unseen: the run has begun, so it is left, or handed to a writer that checks each step.
             same = self._writer.header.token == state["token"]

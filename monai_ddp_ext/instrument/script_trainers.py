@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,10 +62,22 @@ def saved(trainer: Engine, number: int) -> Iterator[None]:
         _added.add(handler := ResilienceHandler(folder))
         handler.attach(trainer)
     handler = attached([trainer], ResilienceHandler)[0]
-    own = vars(handler._context) | ({"state_dir": folder} if handler in _added else {})
-    handler._context = _PartOfScript(**own | {"script_dir": job.state_dir, "number": number})
+    fields: dict[str, Any] = vars(handler._context) | {"script_dir": job.state_dir, "number": number}
+    if handler in _added:  # Each run has a folder, or a trainer's second would take the checkpoints of its first.
+        fields["state_dir"] = folder
+    handler._context = _PartOfScript(**fields)
+    _show_resumes()
     with _generators_kept(), handler._running:  # `run` has begun, too early for the handler to wrap it.
         yield
+
+
+def _show_resumes() -> None:
+    """Most scripts set up no logging, and their user must still learn where the training goes on."""
+    ours = logging.getLogger("monai_ddp_ext.training")
+    if not ours.isEnabledFor(logging.INFO):
+        ours.setLevel(logging.INFO)
+    if not ours.hasHandlers():
+        ours.addHandler(logging.StreamHandler())
 
 
 def _check_one_training(trainer: Engine) -> None:

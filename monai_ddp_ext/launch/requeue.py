@@ -43,17 +43,21 @@ def obstacle(report: Report, job: SlurmJob) -> str | None:
     is_warned = getattr(signal, "SIGUSR1", -1) in (last.stop_signal, *last.notices("stopped_by"))  # sbatch --signal
     if not (job.has_timed_out or is_warned or last.notices("time_limit")):
         return "the training was not stopped by the time limit or by SIGUSR1"
-    if not any(any(attempt.notices("saves_on_signal")) for attempt in report.attempts):
+    if not _was_sent(report, "saves_on_signal"):
         return (
             "no step was saved, so the next job would get no further. It needs --resume auto, a ResilienceHandler or "
             "Resumable, and enough time to reach its first step"
         )
-    if job.restarts and not any(any(attempt.notices("continues_earlier_job")) for attempt in report.attempts):
+    if job.restarts and (_was_sent(report, "discards") or not _was_sent(report, "continues_earlier_job")):
         return (
             "it was requeued before, and yet started anew. See that its state folder outlasts a job, and look for "
             "'Starting anew' in the log"
         )
     return None
+
+
+def _was_sent(report: Report, notice: str) -> bool:
+    return any(any(attempt.notices(notice)) for attempt in report.attempts)
 
 
 def after(report: Report, say: Callable[[str], None]) -> None:

@@ -107,7 +107,7 @@ class WorkerContext:
             Checkpoints(self.state_dir).retire(is_complete=bool(record and record.status == "completed"))
         kept = record if resumes and record else TrainingRecord()
         TrainingRecord("running", job, self.seed, fingerprint, kept.saved, kept.run).write(self.state_dir)
-        notices.send(continues_earlier_job=resumes and not is_restart)
+        notices.send(continues_earlier_job=resumes and not is_restart, discards=earlier is not None and not resumes)
         return resumes
 
     def finish(self, ending: Ending, is_writer: bool = True) -> None:

@@ -42,7 +42,7 @@ def folds(folder, *arguments, flags=("--resume=auto",)):
 
 def test_unused_parameters_fail_as_today_and_train_with_the_flag(tmp_path):
     script = write_script(tmp_path, UNUSED, group=True)
-    _, report, _ = ended(tmp_path, "--nproc-per-node=2", script)
+    _, report, _ = ended(tmp_path, script)
     assert report["cause"] == "unused_parameters" and "monai-ddp run --mode auto" in report["remedy"]
 
     code, report, output = ended(tmp_path, "--nproc-per-node=2", "--mode=auto", "--resume=auto", script)
@@ -58,6 +58,7 @@ def test_a_later_job_continues_at_the_step_and_trains_no_fold_again(tmp_path):
     report, second = folds(tmp_path)
     assert report["status"] == "finished" and second["steps"] == [f"1:{step}" for step in range(12, 17)]
     assert second["cases"] == first["cases"] and second["weights"][:1] == first["weights"]
+    assert "Resuming after step 3 of 8" in (tmp_path / "output").read_text()
     assert not (tmp_path / "script.json").exists()
 
 

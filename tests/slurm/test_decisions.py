@@ -76,6 +76,7 @@ def test_scontrol_beats_the_variables_while_it_answers(scontrol, monkeypatch):
         (report_of(SAVED, stop_signal=signal.SIGTERM), SlurmJob(), "not stopped by the time limit"),
         (report_of(CONTINUED), SlurmJob("COMPLETING", has_timed_out=True), "no step was saved"),
         (report_of(SAVED, NEAR, {"continues_earlier_job": False}), SlurmJob(restarts=1), "started anew"),
+        (report_of(SAVED, NEAR, CONTINUED, {"discards": True}), SlurmJob(restarts=1), "started anew"),
     ],
 )
 def test_whether_to_requeue(report, job, words):

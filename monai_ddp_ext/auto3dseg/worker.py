@@ -23,6 +23,7 @@ from monai_ddp_ext.auto3dseg.restart import Restart, plan_restart, with_settings
 from monai_ddp_ext.auto3dseg.torch_view import show_to, torch_views
 from monai_ddp_ext.auto3dseg.tracker import Tracker
 from monai_ddp_ext.data.check import warn_of_cases
+from monai_ddp_ext.data.skipping import without_skipped
 from monai_ddp_ext.devices import worker_device
 from monai_ddp_ext.training.context import WorkerContext
 from monai_ddp_ext.training.record import TrainingRecord
@@ -69,7 +70,7 @@ def prepare() -> None:
 def _check_cases(config: ConfigParser) -> None:
     with suppress(Exception):  # A template with other keys, or a data list that it will refuse itself.
         keys = ("data_list_file_path", "data_file_base_dir", "fold")
-        training, validation = datafold_read(*map(config.get_parsed_content, keys))
+        training, validation = map(without_skipped, datafold_read(*map(config.get_parsed_content, keys)))
         # A template may map other values to its classes, and then lists them in class_index.
         classes = None if config.get("class_index") else config.get("output_classes")
         warn_of_cases(training, validation, range(classes) if isinstance(classes, int) else None)

@@ -1,6 +1,11 @@
 """Logs that need a GPU, a cluster or an older torch, written from those programs' own messages."""
 
 import re
+from pathlib import Path
+
+from monai_ddp_ext.diagnose.job.records import WorkerRecord
+from monai_ddp_ext.diagnose.job.root_cause import Verdict
+from monai_ddp_ext.diagnose.report import Attempt, Report
 
 OOM = (
     "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 54.00 MiB. GPU 0 has a total capacity of 23.64 GiB "
@@ -93,7 +98,13 @@ WATCHDOG = "".join(f"[E ProcessGroupNCCL.cpp:828] {TIMEOUT.format(rank)}\n" for 
 IN_THREAD = "Exception in thread Thread-4:\n" + traceback("KeyError: 'label'", top="_bootstrap_inner")
 NO_BATCH = traceback("ValueError: Must provide batch data for current iteration.")
 
+
 # name: log, cause, rank
+def closing_lines(cause):
+    verdict = Verdict.of(cause, 1, "Case /data/liver_17.nii.gz: it is not as the others are.")
+    return Report((Attempt(0, 1, verdict, (), WorkerRecord(1)),), Path("/runs/report.json")).message() + "\n"
+
+
 LOGS = {
     "unused under spawn": (steps(2) + spawn(2, UNUSED), "unused_parameters", 2),
     "older spawn": (re.sub(r"\S+ProcessRaised", "", spawn(1, UNUSED)), "unused_parameters", 1),
@@ -329,4 +340,8 @@ LOGS = {
     "in a sentence": (f"When I train I get this: {OOM}", "gpu_out_of_memory", None),
     "a mention in a logger's record": (LABEL.format("app", "CUDA out of memory guard is on"), "unknown", None),
     "empty": ("", "unknown", None),
+    **{
+        f"closing lines for {cause}": (closing_lines(cause), cause, 1)
+        for cause in ("bad_case", "label_out_of_range", "transform_failed", "shape_mismatch")
+    },
 }

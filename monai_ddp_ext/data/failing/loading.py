@@ -115,6 +115,8 @@ def _unreadable(case: Named, given: Any, key: str | None, transform: str, error:
         return case.bad("bad_case", f"the file is missing, so {transform} cannot load it", file=missing[0])
     file = _first_unreadable(names) if len(names) > 1 else next(iter(names), None)
     what = "it is cut short" if isinstance(frames.chain(error)[-1], EOFError) else frames.headline(error)
+    if "Cannot work out file type" in what:  # nibabel's words
+        what = "it is damaged, or is no image"
     if file and os.path.isfile(file) and os.path.getsize(file) == 0:
         what = "it is empty"
     return case.bad("bad_case", f"{transform} cannot read the file ({what})", key, file)

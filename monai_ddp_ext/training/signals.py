@@ -1,8 +1,8 @@
 """In a worker: putting off SIGTERM, SIGUSR1 and a first Ctrl-C until the training has been saved."""
 
+import inspect
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
@@ -78,7 +78,7 @@ def _shield_loader_workers() -> None:
 
 
 def _block() -> None:
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
     if _active and any(name.endswith(os.path.join("torch", "utils", "data", "dataloader.py")) for name in files):
         _masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, NUMBERS)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.label.apps import app_class, find_app, working_folder
+from monai_ddp_ext.label.apps import app_class, find_app, remember_wrapped, working_folder
 from monai_ddp_ext.label.conf import wrapped_app
 from monai_ddp_ext.label.host import refusing_at_start
 from monai_ddp_ext.label.scaffold import is_wrapper
@@ -20,6 +20,7 @@ def wrap_app(app_dir: str, studies: str, conf: dict[str, str]) -> Any:
             raise UsageError(f"ddp_ext.app names {folder}, which is a wrapper itself. Name the app that it should run.")
         stock: Any = app_class(folder)
     folder = working_folder(folder, Path(app_dir))
+    remember_wrapped(Path(app_dir), folder.absolute())
     os.environ["PATH"] += os.pathsep + str(folder / "bin")
 
     def init_trainers(app: Any) -> dict[str, Any]:

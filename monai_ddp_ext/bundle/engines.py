@@ -1,5 +1,6 @@
 """What a bundle's config calls, in a worker, on the engines and handlers that it has built."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,7 @@ from monai_ddp_ext.training.context import WorkerContext
 
 _prepared = cache(prepare_store)
 contexts: list[WorkerContext] = []  # The config holds only an index, since MONAI writes it out as JSON.
+on_trainer: list[Callable[[Workflow, WorkerContext], None]] = []
 
 
 def protect_trainer(trainer: Any, handlers: list[Any], context: int) -> Any:
@@ -23,6 +25,8 @@ def protect_trainer(trainer: Any, handlers: list[Any], context: int) -> Any:
             f"The bundle's trainer is a {type(trainer).__name__}, not a MONAI engine. Start it with `monai-ddp run`."
         )
     instrument_trainer(trainer, contexts[context], handlers)
+    for add_to in on_trainer:
+        add_to(trainer, contexts[context])
     return trainer
 
 

@@ -34,7 +34,9 @@ _FIRST_GPU = re.compile(
 _INCIDENTAL = (OURS, "_meta_", "device", "run_name", "save_execute_config", "execute_config")
 
 
-def protect(parser: ConfigParser, config_folder: Path | None, folder: Path | None = None) -> None:
+def protect(
+    parser: ConfigParser, config_folder: Path | None, folder: Path | None = None, facts: Fingerprint | None = None
+) -> None:
     """Give the config this worker's device, `AutoDDP`, shards and our handlers. Every rank must call this."""
     parser.resolve_macro_and_relative_ids()
     config: Config = parser.config
@@ -46,7 +48,7 @@ def protect(parser: ConfigParser, config_folder: Path | None, folder: Path | Non
     tracking = config[OURS].pop("tracking", {})
     trainers, evaluators, validators = shape.trainers(config), shape.evaluators(config), shape.validators(config)
     context = WorkerContext.inherited(folder or shape.state_folder(config, bundle))
-    context = replace(context, options=options, fingerprint=_fingerprint(config, bundle))
+    context = replace(context, options=options, fingerprint=_fingerprint(config, bundle) | (facts or {}))
     if "RANK" in os.environ:
         _join(context, on_cpu=config.get("device") == "cpu")
     context = replace(context, seed=_seed_alike(context))

@@ -2,8 +2,8 @@
 
 import logging
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,19 @@ from monai_ddp_ext.devices import Placement, within_reach
 from monai_ddp_ext.launch import Report
 from monai_ddp_ext.options import Options, suggest
 from monai_ddp_ext.training.context import WorkerContext
+from monai_ddp_ext.training.fingerprint import Fingerprint
 from monai_ddp_ext.training.run import Training, run_training
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Addition:
+    """What a caller adds to a bundle's training. It is pickled for the workers."""
+
+    on_trainer: Callable[[Any, WorkerContext], None] | None = None
+    """Called in each worker with each trainer, once that is instrumented."""
+    fingerprint: Fingerprint = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -54,20 +64,27 @@ class BundleTraining:
         device = str(self.arguments.overrides.get("device")).strip().lower()
         return device if re.fullmatch(r"cpu|cuda:\d+", device) else None
 
-    def run(self, placement: Placement, elsewhere: str, env: Mapping[str, str] | None = None) -> Report:
+    def run(
+        self,
+        placement: Placement,
+        elsewhere: str,
+        env: Mapping[str, str] | None = None,
+        addition: Addition | None = None,
+    ) -> Report:
         """Train. `elsewhere` says how to choose another folder, for when this one is in use."""
         placement = within_reach(placement)
         if placement.workers > 1:
             shape.check_divisible(self.config)
-        main, job = partial(_work, self.arguments), {"env": env or {}}
+        main, job = partial(_work, self.arguments, addition or Addition()), {"env": env or {}}
         training = Training(main, self.folder, self.options, placement, name="the bundle", elsewhere=elsewhere, job=job)
         return run_training(training).report
 
 
-def _work(arguments: Arguments, context: WorkerContext) -> None:
-    from monai_ddp_ext.bundle.worker import work  # Only here, since it imports MONAI.
+def _work(arguments: Arguments, addition: Addition, context: WorkerContext) -> None:
+    from monai_ddp_ext.bundle import engines, worker  # Only here, since they import MONAI.
 
-    work(arguments, context)
+    engines.on_trainer.extend(filter(None, [addition.on_trainer]))
+    worker.work(arguments, replace(context, fingerprint=addition.fingerprint))
 
 
 def _warn_of_idle_overrides(config: Config, keys: list[str], files: list[str]) -> None:

@@ -23,7 +23,7 @@ def work(arguments: Arguments, context: WorkerContext) -> None:
         named["tracking"], ours["tracking"] = _mlflow_for_any_shape(), {"trainer": [], "validator": []}
     workflow = ConfigWorkflow(arguments.files, **named, **{OURS: ours, **arguments.overrides})
     logging.basicConfig(level=logging.INFO, format="%(asctime)s - %(name)s - %(levelname)s - %(message)s")
-    protect(workflow.parser, workflow.config_root_path, context.state_dir)
+    protect(workflow.parser, workflow.config_root_path, context.state_dir, context.fingerprint)
     workflow.initialize()
     workflow.run()
     workflow.finalize()

@@ -25,16 +25,41 @@ def guard_savers(engines: Iterable[Engine], checkpoints: Checkpoints, check: Cal
 
     `check` is called before each save, and raises if the network must not be saved.
     """
+    savers = savers_of(engines)
+    for number, saver in enumerate(savers):
+        if _can_guard(saver.save_handler):
+            saver.save_handler = SafeSaver(saver, checkpoints, f"saver_{number}", check)
+    return [saver.save_handler for saver in savers if isinstance(saver.save_handler, SafeSaver)]
+
+
+def savers_of(engines: Iterable[Engine]) -> list[Checkpoint]:
     engines = list(engines)
     savers = attached(engines, Checkpoint)
     for saver in attached(engines, CheckpointSaver):
         monai_compat.SAVER.require(saver)
         savers += filter(None, (saver._key_metric_checkpoint, saver._interval_checkpoint, saver._final_checkpoint))
-    for number, saver in enumerate(savers):
-        stock = saver.save_handler
-        if isinstance(stock, DiskSaver) and not stock.kwargs and getattr(stock, "save_on_rank", 0) == 0:
-            saver.save_handler = SafeSaver(saver, checkpoints, f"saver_{number}", check)
-    return [saver.save_handler for saver in savers if isinstance(saver.save_handler, SafeSaver)]
+    return savers
+
+
+def divert_savers(engines: Iterable[Engine], file: Path, target: Path) -> bool:
+    """Have the savers that would write `file` write `target`, once they are guarded. Returns whether there are any."""
+    found = False
+    for saver in savers_of(engines):
+        if _can_guard(stock := saver.save_handler) or isinstance(stock, SafeSaver):
+            name = getattr(stock, "filename", None) or saver.filename_pattern
+            if name and Path(stock.dirname, name).resolve() == file.resolve():
+                saver.ddp_ext_target, found = target, True
+    return found
+
+
+def has_written(checkpoints: Checkpoints, path: Path) -> bool:
+    """Whether a saver of the training with these checkpoints wrote this file."""
+    records = (checkpoints.metadata(file.stem) for file in checkpoints.folder.glob("saver_*.json"))
+    return _checksum(path) in {write["mark"] for record in records for write in record.get("writes", [])} - {None}
+
+
+def _can_guard(stock: object) -> bool:
+    return isinstance(stock, DiskSaver) and not stock.kwargs and getattr(stock, "save_on_rank", 0) == 0
 
 
 class SafeSaver(BaseSaveHandler):
@@ -49,7 +74,7 @@ class SafeSaver(BaseSaveHandler):
         self.saver, self.checkpoints, self.name, self.check = saver, checkpoints, name, check
         self.folder = Path(saver.save_handler.dirname)
         self.dirname = self.folder  # Read by Ignite's `last_checkpoint`.
-        self.fixed_name: str | None = getattr(saver.save_handler, "filename", None)
+        self.filename: str | None = getattr(saver.save_handler, "filename", None)
         self.superseded: list[Path] = []
 
     def __call__(self, checkpoint: Mapping[str, Any], filename: str, metadata: Mapping[str, Any] | None = None) -> None:
@@ -61,7 +86,7 @@ class SafeSaver(BaseSaveHandler):
         with replacing(path) as partial:
             save_whole(checkpoint, partial)
             scores = [(float(score), name) for score, name in self.saver._saved]
-            write = {"file": path.name, "mark": _checksum(partial), "scores": scores}
+            write = {"file": self.filename or filename, "mark": _checksum(partial), "scores": scores}
             self.checkpoints.write_metadata(self.name, {"writes": [write, *filter(None, [self._last_write()])]})
         for old in self.superseded:
             if old != path:
@@ -78,10 +103,14 @@ class SafeSaver(BaseSaveHandler):
 
     def _last_write(self) -> dict[str, Any] | None:
         writes = self.checkpoints.metadata(self.name).get("writes", [])
-        return next((write for write in writes if _checksum(self.folder / write["file"]) == write["mark"]), None)
+        for write in writes:
+            # Also where it would lie undiverted: the training may have been begun by an earlier release.
+            if write["mark"] in map(_checksum, {self._path(write["file"]), self.folder / write["file"]}):
+                return dict(write)
+        return None
 
     def _path(self, filename: str) -> Path:
-        return self.folder / (self.fixed_name or filename)
+        return getattr(self.saver, "ddp_ext_target", None) or self.folder / (self.filename or filename)
 
 
 def _checksum(path: Path) -> int | None:

@@ -36,7 +36,7 @@ class ExactValidation:
             add_first(evaluator, Events.EPOCH_COMPLETED, _prepare_metrics)
         if idle[collectives.rank()]:
             # MONAI returns at once from an empty run, and the other ranks would wait for this one.
-            evaluator.run = lambda global_epoch=1: _run_without_cases(evaluator, global_epoch)
+            evaluator.run = lambda global_epoch=1: run_without_cases(evaluator, global_epoch)
 
     def _share_buffers(self, evaluator: Engine) -> None:
         network = getattr(evaluator, "network", None)
@@ -50,7 +50,7 @@ class ExactValidation:
             network.require_forward_param_sync = False
 
 
-def _run_without_cases(evaluator: Engine, epoch: int) -> None:
+def run_without_cases(evaluator: Engine, epoch: int) -> None:
     evaluator.state.epoch = evaluator.state.max_epochs = epoch
     for event in (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED):
         evaluator.fire_event(event)

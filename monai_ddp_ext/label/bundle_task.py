@@ -3,23 +3,32 @@
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ignite.engine import Engine
 from monailabel.tasks.train.bundle import BundleTrainTask
 
 from monai_ddp_ext.bundle.arguments import Arguments
 from monai_ddp_ext.bundle.config import Config, get, read_config, target
 from monai_ddp_ext.bundle.shape import needed_keys
-from monai_ddp_ext.bundle.training import BundleTraining
+from monai_ddp_ext.bundle.training import Addition, BundleTraining
 from monai_ddp_ext.checkpoint.files import set_aside_if_torn
 from monai_ddp_ext.compat import monailabel as label_compat
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.label.conf import parse_switch
 from monai_ddp_ext.label.host import reporting_failure
+from monai_ddp_ext.label.publishing import close_round, loads_strictly, recorded_settings
 from monai_ddp_ext.label.request import PLACEMENT, checked_numbers, fit_to_cases, place
 from monai_ddp_ext.options import LABEL_ONLY, Options
+from monai_ddp_ext.publishing.publisher import Publisher
+from monai_ddp_ext.publishing.round import Round
+from monai_ddp_ext.publishing.split import stable_split
+from monai_ddp_ext.training.context import WorkerContext
 from monai_ddp_ext.training.run import same_import_path
+
+_REPLY = "ddp_ext_reply"  # The stock method drops what `run_single_gpu` returns.
 
 
 class ResilientBundleTask(BundleTrainTask):
@@ -30,12 +39,14 @@ class ResilientBundleTask(BundleTrainTask):
 
     def __call__(self, request: dict[str, Any], datastore: Any) -> Any:
         path, self._start_from = list(sys.path), None
+        more: dict[str, str] = {}
         with reporting_failure():
             label_compat.BUNDLE_TASK.require()
             ours = {
                 **checked_numbers(request),
                 "pretrained": parse_switch("The request's pretrained", request.get("pretrained", True)),
                 "model_filename": request.get("model_filename") or self.const.model_pytorch(),
+                _REPLY: more,
                 PLACEMENT: place(request, self._ddp_options),
                 # The stock method then calls `run_single_gpu`, whose overrides are data and not a command line.
                 "multi_gpu": False,
@@ -43,7 +54,8 @@ class ResilientBundleTask(BundleTrainTask):
                 "gpus": "all",
             }
             try:
-                return super().__call__({**self._displayed_defaults(), **request, **ours}, datastore)
+                reply = super().__call__({**self._displayed_defaults(), **request, **ours}, datastore)
+                return {**reply, **more} if more else reply
             finally:
                 sys.path[:] = path
 
@@ -59,7 +71,11 @@ class ResilientBundleTask(BundleTrainTask):
             raise UsageError(
                 "Training was not started: one labelled case cannot be split for validation. Label another case."
             )
-        return super()._partition_datalist(datalist, request, shuffle)
+        train, val = super()._partition_datalist(datalist, request, shuffle)
+        is_stock = type(self)._partition_datalist is ResilientBundleTask._partition_datalist
+        if is_stock and val is not None and self._ddp_options.validation == "stable":  # None: the bundle's own cases
+            return stable_split(Path(self.bundle_path, "models"), train, val)
+        return train, val
 
     def _load_checkpoint(self, model_pytorch: str, pretrained: bool, train_handlers: list[Any]) -> None:
         """The stock method changes the list for all later requests, and fails without `pretrained`."""
@@ -87,7 +103,18 @@ class ResilientBundleTask(BundleTrainTask):
         env = same_import_path()
         if overrides.get("tracking_uri") and "MLFLOW_TRACKING_URI" in os.environ:
             env["MLFLOW_TRACKING_URI"] = overrides["tracking_uri"]  # From MONAI 1.6, it would beat the request's.
-        training.run(placement, "train a copy of the bundle", env).raise_unless_finished()
+        served = Path(self.bundle_path, "models", self.const.model_pytorch()).absolute()
+        round_ = Round(
+            served,
+            training.folder,
+            self._ddp_options.publish,
+            model=request.get("model") or Path(self.bundle_path).name,
+            settings=recorded_settings(request),
+            strict=loads_strictly(served),
+        )
+        addition = Addition(partial(_publish_safely, round_), round_.fingerprint(request["pretrained"]))
+        report = training.run(placement, "train a copy of the bundle", env, addition)
+        request[_REPLY].update(close_round(report, round_))
 
     def _handlers(self, files: list[str], asked: list[Any] | None) -> list[Any] | None:
         key = self.const.key_train_handlers()
@@ -108,6 +135,10 @@ class ResilientBundleTask(BundleTrainTask):
             "strict": self.load_strict,
         }
         return [loader, *handlers]
+
+
+def _publish_safely(round_: Round, trainer: Engine, context: WorkerContext) -> None:
+    Publisher(round_, context).attach(trainer)
 
 
 def _without_idle_closing(config: Config) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """What depends on where we run: in the server, in the process that it starts for a training, or in a script."""
 
+import atexit
 import json
+import logging
 import os
 import sys
 import time
@@ -12,7 +14,10 @@ from monai_ddp_ext import patches
 from monai_ddp_ext.errors import DDPExtError, UsageError
 from monai_ddp_ext.variables import SERVER_MASK
 
+logger = logging.getLogger(__name__)
+
 _MASK = "CUDA_VISIBLE_DEVICES"
+_last_lines: list[str] = []
 
 
 def _main_module() -> str | None:
@@ -51,6 +56,24 @@ def refusing_at_start() -> Iterator[None]:
         raise
 
 
+def say_last(lines: list[str]) -> None:
+    """Log the lines; or in a training process, print them as it exits, after all that the app may still log."""
+    if not _in_training_process():
+        for line in lines:
+            logger.info("%s", line)
+    elif lines:
+        if not _last_lines:
+            atexit.register(_print_last_lines)
+        _last_lines.extend(lines)
+
+
+def _print_last_lines() -> None:
+    # `GET /train` shows the last 20 lines, less those that the server had not read when this process ended.
+    text, encoding = "\n".join(_last_lines), sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    time.sleep(1)
+
+
 @contextmanager
 def reporting_failure() -> Iterator[None]:
     """Pass our error's message to the client that asked for the training."""
@@ -58,9 +81,7 @@ def reporting_failure() -> Iterator[None]:
         yield
     except DDPExtError as failure:
         if _in_training_process():
-            # `GET /train` shows the last 20 lines, less those that the server had not read when this process ended.
-            print(failure, flush=True)
-            time.sleep(1)
+            say_last([str(failure)])
             raise SystemExit(1) from None
         if _main_module() == "monailabel.main":
             from fastapi import HTTPException

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,9 +25,19 @@ from monai_ddp_ext.handlers import MLFlowHandler
 from monai_ddp_ext.instrument.engines import instrument_trainer
 from monai_ddp_ext.label.conf import parse_conf
 from monai_ddp_ext.label.host import refusing_at_start, remember_gpu_mask, reporting_failure
-from monai_ddp_ext.label.publishing import publish_atomically
+from monai_ddp_ext.label.publishing import (
+    close_round,
+    infer_task,
+    loads_strictly,
+    recorded_settings,
+    served_until_published,
+    take_over_publishing,
+)
 from monai_ddp_ext.label.request import PLACEMENT, checked_numbers, fit_to_cases, place, tracks_with_mlflow
 from monai_ddp_ext.options import Options
+from monai_ddp_ext.publishing.publisher import Publisher
+from monai_ddp_ext.publishing.round import Round
+from monai_ddp_ext.publishing.split import stable_split
 from monai_ddp_ext.training.cases import case_facts
 from monai_ddp_ext.training.context import WorkerContext
 from monai_ddp_ext.training.fingerprint import Fingerprint
@@ -43,6 +54,7 @@ class _Worker(NamedTuple):
     context: WorkerContext
     train_cases: list[Any]
     val_cases: list[Any]
+    round: Round | None
 
 
 class ResilientTrainTask(BasicTrainTask):
@@ -84,14 +96,15 @@ class ResilientTrainTask(BasicTrainTask):
         train_cases, val_cases = self._split(request, datalist, folder)
         placement = fit_to_cases(request.pop(PLACEMENT, None) or place(request, options), len(train_cases))
         set_aside_if_torn(folder / self._key_metric_filename)
+        round_, pretrained = self._round(request, folder, options), bool(request.get("pretrained"))
         store = str(request.get("tracking_uri", self._tracking_uri) or "").strip()
         tracks = tracks_with_mlflow(request.get("tracking", self._tracking))
         training = Training(
-            partial(self._work, request, datalist, train_cases, val_cases, get_seed() or 0),
+            partial(self._work, request, datalist, train_cases, val_cases, round_, get_seed() or 0),
             folder,
             options,
             placement,
-            fingerprint=self._fingerprint(request),
+            fingerprint=self._fingerprint(request) | (round_.fingerprint(pretrained) if round_ else {}),
             tracking_uri=(store or (folder / "mlruns").as_uri()) if tracks else None,
             name=type(self).__name__,
             elsewhere='give this request another "name"',
@@ -102,8 +115,27 @@ class ResilientTrainTask(BasicTrainTask):
         except UnpicklableError as failure:
             switch = f"--conf ddp_ext.{request.get('model', 'MODEL')} false"
             raise UsageError(f"{failure} Create that object inside one of its methods, or set `{switch}`.") from None
-        result.report.raise_unless_finished()
-        return result.value or {}
+        more = close_round(result.report, round_)
+        return {**result.value, **more} if more and isinstance(result.value, dict) else result.value or {}
+
+    def _round(self, request: dict[str, Any], folder: Path, options: Options) -> Round | None:
+        """None if the app serves no file that this training writes."""
+        own = folder / self._key_metric_filename
+        if not (self._publish_path or infer_task(own)):
+            return None
+        served = Path(self._publish_path or own).absolute()
+        round_ = Round(
+            served,
+            folder,
+            options.publish,
+            model=request.get("model"),
+            name=request["name"],
+            settings=recorded_settings(request),
+            pretrained=served_until_published(served, self._load_path),
+            strict=loads_strictly(served),
+            stats=Path(self._stats_path).absolute() if self._stats_path else None,
+        )
+        return replace(round_, start=round_.better_start(own, bool(request.get("pretrained"))))
 
     def _fingerprint(self, request: dict[str, Any]) -> Fingerprint:
         settings = settings_of({name: value for name, value in request.items() if name not in _INCIDENTAL})
@@ -128,6 +160,9 @@ class ResilientTrainTask(BasicTrainTask):
             )
         if not train_cases:
             raise UsageError("Training was not started: there is no labelled case. Submit a label, then train again.")
+        is_stock = type(self).partition_datalist is BasicTrainTask.partition_datalist and not request.get("val_ds")
+        if is_stock and self._options(request).validation == "stable":
+            return stable_split(Path(self._model_dir), train_cases, val_cases or [])
         return list(train_cases), list(val_cases or [])
 
     # In each worker.
@@ -138,12 +173,13 @@ class ResilientTrainTask(BasicTrainTask):
         datalist: list[Any],
         train_cases: list[Any],
         val_cases: list[Any],
+        round_: Round | None,
         seed: int,
         context: WorkerContext,
     ) -> Any:
         layout = "[%(asctime)s] [%(levelname)s] (%(name)s) - %(message)s"
         logging.basicConfig(level=logging.INFO, format=layout, force=True)
-        self._worker = _Worker(context, train_cases, val_cases)
+        self._worker = _Worker(context, train_cases, val_cases, round_)
         if context.tracking_uri:
             if request.get("tracking_uri", self._tracking_uri) and "MLFLOW_TRACKING_URI" in os.environ:
                 os.environ["MLFLOW_TRACKING_URI"] = context.tracking_uri  # From MONAI 1.6, it would win.
@@ -208,8 +244,15 @@ class ResilientTrainTask(BasicTrainTask):
         trainer = super()._create_trainer(context)
         assert self._worker
         instrument_trainer(trainer, self._worker.context, evaluator=context.evaluator)
+        publisher = None
+        if round_ := self._worker.round:
+            own = Path(context.output_dir, self._key_metric_filename).absolute()
+            publisher = Publisher(round_, self._worker.context, own, context.evaluator)
+            publisher.attach(trainer)
+        take_over_publishing(trainer, context.evaluator, publisher)
         return trainer
 
-    def finalize(self, context: Context) -> None:
-        super().finalize(context)
-        publish_atomically(context.evaluator or context.trainer)
+    def load_path(self, output_dir: str, pretrained: bool = True) -> Any:
+        if self._worker and self._worker.round and self._worker.round.start:
+            return str(self._worker.round.start)
+        return super().load_path(output_dir, pretrained)

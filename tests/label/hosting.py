@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import nibabel
 import numpy as np
 from PIL import Image
 
@@ -50,6 +51,16 @@ class TinyServer(Server):
         reply = self.train_sync(model, **request)
         assert reply.ok, self.output()[-6000:]
         return reply.json()
+
+
+def edit_volume(path, change):
+    volume = nibabel.load(path)
+    nibabel.save(nibabel.Nifti1Image(change(np.array(volume.dataobj)), volume.affine), path)
+
+
+def swap_segments(path):
+    """As a reader might who mixed up grey and white matter."""
+    edit_volume(path, lambda label: ((3 - label) % 3).astype(np.uint8))
 
 
 def write_frames(folder, size, box):

@@ -14,12 +14,16 @@ from monailabel.tasks.train.bundle import BundleTrainTask
 from monai_ddp_ext.bundle.training import BundleTraining
 from monai_ddp_ext.demo.server import Server
 from monai_ddp_ext.devices import Gpu, Inventory
+from monai_ddp_ext.diagnose.report import Attempt, Report
 from monai_ddp_ext.errors import TrainingFailed, UsageError
 from monai_ddp_ext.label import harden
 from monai_ddp_ext.label import request as reading
 from monai_ddp_ext.label.apps import find_app
 from monai_ddp_ext.label.scaffold import write_wrapper
+from monai_ddp_ext.publishing.restore import restore
+from monai_ddp_ext.publishing.store import ModelStore
 from tests.bundle.tissue import copy_bundle
+from tests.label.hosting import swap_segments
 from tests.waiting import wait_until
 
 
@@ -38,15 +42,12 @@ def train(bundle, conf, task=BundleTrainTask, **request):
 def launches(monkeypatch):
     """What would have been launched, on a machine whose server may use GPUs 4 to 7."""
 
-    class Finished:
-        def raise_unless_finished(self):
-            pass
-
+    finished = Report((Attempt(0, 0, None, ()),))
     planned = []
     gpus = tuple(Gpu(index, str(index + 4)) for index in range(4))
     monkeypatch.setattr(reading, "inventory", lambda: Inventory(gpus, mask="4,5,6,7"))
     monkeypatch.setattr(
-        BundleTraining, "run", lambda self, placement, *_: planned.append((self, placement)) or Finished()
+        BundleTraining, "run", lambda self, placement, *_: planned.append((self, placement)) or finished
     )
     return planned
 
@@ -64,6 +65,38 @@ def test_a_failure_is_reported_and_the_next_request_continues(bundle, capfd):
     assert (bundle / "models" / "model.pt").exists()
     assert train(bundle, {"ddp_ext.workers": "1"}) == {}
     assert "Resuming after epoch 1 of 2" in "".join(capfd.readouterr())
+
+
+def test_a_case_stays_on_its_side_unless_the_app_or_the_conf_splits(bundle, launches):
+    class Own(BundleTrainTask):
+        def _partition_datalist(self, datalist, request, shuffle=False):
+            return super()._partition_datalist(datalist, request, shuffle)
+
+    train(bundle, {}, val_split=0.25)
+    for conf, task in [({}, BundleTrainTask), ({"ddp_ext.validation": "app"}, BundleTrainTask), ({}, Own)]:
+        train(bundle, conf, task, val_split=0.5)
+    assert [len(training.config["validate"]["dataset"]["data"]) for training, _ in launches] == [2, 2, 4, 4]
+
+
+@pytest.mark.extended
+def test_a_worse_round_replaces_the_served_model_only_in_stock(bundle):
+    served, two = bundle / "models" / "model.pt", {"ddp_ext.workers": "2"}
+    assert train(bundle, two, max_epochs=30) == {}
+    good = served.read_bytes()
+    assert "To serve it anyway" in train(bundle, two, max_epochs=1, pretrained=False)["held_back"]
+    assert served.read_bytes() == good
+    assert train(bundle, two, max_epochs=1, val_split=0) == {}
+    assert served.read_bytes() != good
+    first, held, unchecked = ModelStore(served).read().versions
+    assert held.baseline["score"] == pytest.approx(first.score) and len(held.case_scores) == 2
+    assert (held.started_from, unchecked.started_from["version"]) == (None, 1)
+    restore(ModelStore(served))
+    assert served.read_bytes() == good
+
+    for label in (bundle / "studies" / "labels" / "final").iterdir():
+        swap_segments(label)
+    train(bundle, {"ddp_ext": "false"}, max_epochs=1, device="cpu")
+    assert served.read_bytes() != good
 
 
 def test_the_gpus_that_were_asked_for(bundle, launches):

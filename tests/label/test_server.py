@@ -2,12 +2,15 @@
 
 import json
 import os
+import shlex
+import subprocess
 
 import psutil
 import pytest
 import torch
 from monailabel.client import MONAILabelClient
 
+from monai_ddp_ext.demo.cases import read
 from tests.label.hosting import TinyServer
 from tests.waiting import wait_until
 
@@ -94,6 +97,26 @@ def test_a_failure_ends_the_status_with_its_cause_and_keeps_the_served_model(ser
     assert "best_metric" not in json.dumps(status)
     assert (server.app / "model" / "two.pt").read_bytes() == served
     assert [run.status for run in server.runs("two", "failed")] == ["FAILED"]
+
+
+def test_a_worse_round_is_held_back_until_its_last_line_is_run(server, left_alone, tmp_path):
+    def served():
+        server.infer("two", "icbm_07", tmp_path / "label.nii.gz")
+        return read(tmp_path / "label.nii.gz").tolist(), server.call("GET", "/info/").json()["train_stats"]["two"]
+
+    label, stats = served()
+    status = server.train("two", {**REQUEST, "name": "trial", "frozen": True, "max_epochs": 1})
+    assert status["status"] == "DONE"
+    assert f"against {stats['best_metric']:.4g} for the served version" in status["details"][-2]
+    still, shown = served()
+    assert (still, shown["best_metric"], shown["epoch"]) == (label, pytest.approx(stats["best_metric"]), 1)
+
+    command = status["details"][-1].removeprefix("To serve it anyway: ")
+    subprocess.run(shlex.split(command), check=True, capture_output=True)
+    worse, shown = served()
+    assert worse != label and shown["best_metric"] < stats["best_metric"] - 0.02
+    subprocess.run(["monai-ddp", "models", "restore", server.log.with_name("wrapper"), "two"], check=True)
+    assert served()[0] == label
 
 
 @pytest.mark.slow

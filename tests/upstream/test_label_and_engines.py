@@ -22,7 +22,7 @@ from monai_ddp_ext.demo.cases import cut_cases
 from monai_ddp_ext.events import add_first, attached
 from monai_ddp_ext.label import ResilientTrainTask
 from tests.conftest import needs_radiology
-from tests.label.tiny_app.main import MODELS, Net, TinyApp, Train
+from tests.label.tiny_app.main import MODELS, Infer, Net, TinyApp, Train
 
 OVERRIDDEN = (
     "__call__",
@@ -31,7 +31,7 @@ OVERRIDDEN = (
     "_dataset",
     "_create_network_and_optimizer",
     "_create_trainer",
-    "finalize",
+    "load_path",
 )
 
 
@@ -63,12 +63,26 @@ def test_the_stock_task_keeps_its_arguments_where_we_read_them():
     task = Train("models", None, None, **paths, find_unused_parameters=True, tracking="mlflow", tracking_uri="uri")
     assert (task._load_path, task._publish_path, task._key_metric_filename) == tuple(paths.values())
     assert (task._model_dir, task._tracking, task._tracking_uri) == ("models", "mlflow", "uri")
+    assert task._stats_path == os.path.join("models", "train_stats.json")
     assert task._find_unused_parameters and task._config["max_epochs"] == 2
 
 
 def test_an_app_keeps_its_trainers(tmp_path):
     (tmp_path / "studies").mkdir()
-    assert set(TinyApp(str(tmp_path), str(tmp_path / "studies"), {})._trainers) == set(MODELS)
+    app = TinyApp(str(tmp_path), str(tmp_path / "studies"), {})
+    assert set(app._trainers) == set(app._infers) == set(MODELS)
+
+
+def test_inference_loads_the_last_path_that_exists_and_again_when_its_time_changes(tmp_path):
+    paths = [tmp_path / "pretrained.pt", tmp_path / "published.pt"]
+    task = Infer(list(map(str, paths)), Net(), "segmentation", {}, 3, "")
+    for path in paths:
+        torch.save(Net().state_dict(), path)
+        assert task.get_path() == str(path)
+    first = task._get_network("cpu", None)
+    assert task._get_network("cpu", None) is first
+    os.utime(path, (path.stat().st_mtime + 2,) * 2)
+    assert task._get_network("cpu", None) is not first
 
 
 @needs_radiology

@@ -5,10 +5,11 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 
 import monai_ddp_ext
 from monai_ddp_ext import AutoDDP
@@ -16,7 +17,7 @@ from monai_ddp_ext.compat import ignite, mlflow, monai, monailabel
 from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.compat.private import PrivateNames
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.label.publishing import publish_atomically
+from monai_ddp_ext.label.publishing import take_over_publishing
 from tests.ddp.running import ranks
 from tests.ddp.test_overlap import traffic
 from tests.handlers.test_resilience import build
@@ -117,9 +118,12 @@ def test_a_publisher_that_has_changed_publishes_by_itself(caplog):
         PublishStatsAndModel("stats", "served", "best", 0, "id", "folder", None, None),
     )
     publisher.attach(engine)
-    del publisher._key_metric_filename
-    publish_atomically(engine)
-    assert publisher._publish_path == "served" and "in one step is switched off" in caplog.text
+    del publisher._stats_path
+    ours = SimpleNamespace(round=SimpleNamespace(served=Path("served")))
+    take_over_publishing(engine, None, ours)
+    engine.fire_event(Events.STARTED)
+    assert (publisher._publish_path, ours.is_guarded) == ("served", False)
+    assert "Safe publishing is switched off" in caplog.text
 
 
 def test_a_torch_whose_launcher_has_changed_is_refused_before_any_worker_starts(tmp_path, monkeypatch):

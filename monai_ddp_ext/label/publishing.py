@@ -94,8 +94,7 @@ def _take_over(engine: Engine, publisher: Publisher | None) -> None:
 
 
 def _show_stats(own: Path, shown: Path, gate: Gate | None) -> None:
-    if not (stats := read_stats(own)):
-        return
+    stats = read_stats(own)  # Empty if the evaluator has no case left, and so never runs.
     if gate and (other := gate.other_served_score()):
         stats = with_served_score(stats, *other)
     write_stats(shown, stats)

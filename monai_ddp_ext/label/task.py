@@ -160,8 +160,8 @@ class ResilientTrainTask(BasicTrainTask):
             )
         if not train_cases:
             raise UsageError("Training was not started: there is no labelled case. Submit a label, then train again.")
-        is_stock = type(self).partition_datalist is BasicTrainTask.partition_datalist and not request.get("val_ds")
-        if is_stock and self._options(request).validation == "stable":
+        is_stock = getattr(self.partition_datalist, "__func__", None) is BasicTrainTask.partition_datalist
+        if is_stock and not request.get("val_ds") and self._options(request).validation == "stable":
             return stable_split(Path(self._model_dir), train_cases, val_cases or [])
         return list(train_cases), list(val_cases or [])
 

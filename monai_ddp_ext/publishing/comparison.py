@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from monai_ddp_ext.publishing.decision import clearly_worse_than, is_number, margin, shortfall
 from monai_ddp_ext.publishing.index import Version
 
+_COLLAPSE = 20  # margins, which is 0.4 of Dice: more than random transforms explain
+
 
 @dataclass
 class Comparison:
@@ -61,6 +63,16 @@ class Comparison:
         said += f", against {before:.4g} for version {baseline.number}, which was served before."
         is_worse = bool(clearly_worse_than(score, before, None, self.lower_is_better))
         return said + " That is clearly worse." * is_worse, is_worse
+
+    def collapsed(self, version: Version, by_case: dict[str, float | None]) -> list[str]:
+        """The cases on which the same model now scores far worse than it did, so that their files must have changed."""
+        pairs = {case: (version.case_scores.get(case), now) for case, now in by_case.items()}
+        return [
+            case
+            for case, (then, now) in sorted(pairs.items())
+            if version.metric == self.metric and then is not None and now is not None
+            if shortfall(now, then, self.lower_is_better) > _COLLAPSE * margin(then, self.lower_is_better)
+        ]
 
     def leak(self, version: Version | None) -> str | None:
         if version and (seen := set(version.training_cases) & set(self.cases)):

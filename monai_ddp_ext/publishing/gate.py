@@ -3,6 +3,7 @@
 import logging
 import uuid
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ class _Record:
     started_from: dict[str, Any] | None = None
     # For the closing lines:
     start_note: str | None = None
+    doubt: str | None = None
     refusal: str | None = None
     lines: list[str] = field(default_factory=list)
     is_held_back: bool = False
@@ -73,6 +75,12 @@ class Gate:
         elif score is not None:
             comparison.scores[version.sha256] = score
             logger.info("Before training, version %d has %s.", version.number, comparison.describe(score))
+        if version.number == self._record.baseline and (cases := comparison.collapsed(version, by_case)):
+            named = ", ".join(cases[:3]) + f" and {len(cases) - 3} more" * (len(cases) > 3)
+            self._record.doubt = (
+                f"Version {version.number} scores far worse than it did on {named}. "
+                "Check those labels: the comparison relies on them."
+            )
         with self.store.locked() as index:
             if kept := index.get(version.number):
                 kept.finite = kept.finite and problem != NOT_FINITE
@@ -111,7 +119,7 @@ class Gate:
             reason, is_best = self._reason_to_hold(score, served, best), self.comparison.beats(score, best)
             # A round has one version, its latest, unless the earlier one is still needed.
             own = self._latest_own(index)
-            if own and (own.pinned or (reason and own is served) or (own is best and not is_best)):
+            if own and (own.pinned or (reason and own.number in index.history) or (own is best and not is_best)):
                 own = None
             version = self.store.keep(candidate, own.number if own else index.new_number())
             if score is not None:
@@ -130,12 +138,13 @@ class Gate:
             said = f"Version {version.number} is held back, and not served: {reason}."
             if not self._record.is_held_back:  # Once, for whoever follows the log.
                 logger.info("So far, %s", said[0].lower() + said[1:])
-            command = f"To serve it anyway: {restore_command(self.store)} {version.number}"
+            command = f"To serve it anyway: {self._restore_command} {version.number}"
             self._conclude([said, self.comparison.leak(served), command], is_held_back=True)
         else:
             logger.info("New Model published: %s => %s", candidate, self.store.served)
             said, may_regret = self.comparison.published(version.number, score, baseline)
-            back = f"To go back: {restore_command(self.store)} {baseline.number}" if baseline and may_regret else None
+            may_regret |= bool(self._record.doubt)
+            back = f"To go back: {self._restore_command} {baseline.number}" if baseline and may_regret else None
             self._conclude([said, back], is_held_back=False)
 
     def finish(self, run: dict[str, Any] | None) -> None:
@@ -158,6 +167,10 @@ class Gate:
             return None
         score = self.comparison.score(served)
         return (served.metric, served.score) if score is None else (self.comparison.metric, score)
+
+    @cached_property
+    def _restore_command(self) -> str:
+        return restore_command(self.store)
 
     def _latest_own(self, index: Index) -> Version | None:
         return next((version for version in reversed(index.versions) if version.round == self._record.id), None)
@@ -202,5 +215,5 @@ class Gate:
     def _remember(self) -> None:
         record = self._record
         self.checkpoints.write_metadata(_RECORD, {"round": asdict(record), "comparison": asdict(self.comparison)})
-        lines = [record.start_note, record.refusal, *(record.lines or [UNCHANGED])]
+        lines = [record.start_note, record.doubt, record.refusal, *(record.lines or [UNCHANGED])]
         self.round.write_outcome(Outcome(list(filter(None, lines)), record.is_held_back or bool(record.refusal)))

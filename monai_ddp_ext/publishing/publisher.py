@@ -175,7 +175,7 @@ class Publisher:
     def _finish(self) -> None:
         if not self.is_guarded:
             return
-        if self.gate and self.diverts and not self._scorer and self.evaluator and self._stamp() == self._judged:
+        if self.gate and not self._scorer and self.evaluator and self._stamp() == self._judged:
             self._save_unvalidated()
         self._end_epoch()
         if collectives.broadcast_object(self._stamp() not in (None, self._judged)):
@@ -187,7 +187,7 @@ class Publisher:
             self.gate.finish(self._mlflow_run(waits=True))
 
     def _save_unvalidated(self) -> None:
-        """A bundle saves after a validation, so without validation cases its training would be lost."""
+        """The saver follows a validation, so with an evaluator that has no case the training would be lost."""
         if not has_written(self.checkpoints, self.candidate) and (network := self._network) is not None:
             with replacing(self.candidate) as partial:
                 save_whole(network.state_dict(), partial)

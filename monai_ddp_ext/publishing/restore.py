@@ -24,7 +24,7 @@ def restore(store: ModelStore, number: int | None = None) -> tuple[Version, Vers
     except OSError as failure:
         raise UsageError(
             f"Cannot restore a version of {store.served}: {failure.strerror}. "
-            "Run this as the user that runs the server, with free space on that disk."
+            "Try again, as the user that runs the server and with free space on that disk."
         ) from None
 
 

@@ -176,8 +176,10 @@ def _load(path: Path) -> Index | None:
         content = json.loads(path.read_bytes())
         if content["format"] <= FORMAT:
             return Index.from_dict(content)
-    except (FileNotFoundError, ValueError, TypeError, KeyError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError):
         return None
+    except PermissionError as failure:
+        raise UsageError(f"Cannot read {path}: {failure.strerror}. Run this as the server's user.") from None
     raise UsageError(
         f"{path} has format {content['format']}, written by a newer monai-ddp-ext; this one reads up to {FORMAT}. "
         "Upgrade it."

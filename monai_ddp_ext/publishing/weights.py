@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 NOT_FINITE = "has NaN or infinite weights"
+_COMPILED = "_orig_mod"
 
 
 class Unusable(Exception):
@@ -18,7 +19,11 @@ class Unusable(Exception):
 
 
 def bare(network: nn.Module) -> nn.Module:
-    return network.module if isinstance(network, DistributedDataParallel | DataParallel) else network
+    """Without the wrappers of DDP and `torch.compile`."""
+    if isinstance(network, DistributedDataParallel | DataParallel):
+        return bare(network.module)
+    children = dict(network.named_children())
+    return bare(children[_COMPILED]) if _COMPILED in children else network
 
 
 def read_weights(path: Path, network: nn.Module) -> Mapping[str, Any]:
@@ -33,6 +38,9 @@ def read_weights(path: Path, network: nn.Module) -> Mapping[str, Any]:
         raise Unusable("holds no state dict")
     keys = network.state_dict().keys()
     choices = [each for each in (content.get("model"), content, *content.values()) if isinstance(each, Mapping)]
+    for each in choices:
+        if isinstance(each, dict) and any(str(key).startswith(f"{_COMPILED}.") for key in each):
+            nn.modules.utils.consume_prefix_in_state_dict_if_present(each, f"{_COMPILED}.")
     weights = max(choices, key=lambda each: len(keys & each.keys()))
     # Masks and observers hold infinities on purpose, so other buffers do not count.
     trained = {name for name, _ in network.named_parameters()} | {name for name in keys if ".running_" in f".{name}"}

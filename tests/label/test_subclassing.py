@@ -14,7 +14,7 @@ from monailabel.tasks.train.basic_train import BasicTrainTask
 from monai_ddp_ext.checkpoint.files import set_aside_if_torn
 from monai_ddp_ext.devices import Gpu, Inventory
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.label import ResilientTrainTask, harden, host
+from monai_ddp_ext.label import ResilientTrainTask, harden, host, publishing
 from monai_ddp_ext.label import request as reading
 from monai_ddp_ext.label.apps import find_app, working_folder
 from monai_ddp_ext.label.scaffold import is_wrapper, write_wrapper
@@ -120,6 +120,34 @@ def test_what_makes_a_request_another_training(tmp_path, change, said):
         return task._fingerprint({"run_id": "1", "lr": 1, "device": "cpu", **request})
 
     assert changes(fingerprint(tmp_path / "here"), fingerprint(tmp_path / "moved", **change)) == said
+
+
+def test_a_case_stays_on_its_side_unless_the_app_the_request_or_the_conf_splits(tmp_path):
+    class Own(Plain):
+        def partition_datalist(self, context, shuffle=False):
+            return super().partition_datalist(context, shuffle)
+
+    def validated(names, task=Plain, conf=None, **request):
+        task = harden({"a": task(tmp_path)}, conf)["a"]
+        request |= {"run_id": "1", "name": names, "val_split": 0.25}
+        _, val = task._split(request, [{"image": name} for name in names], tmp_path / names)
+        return "".join(case["image"] for case in val)
+
+    assert [validated("abcd"), validated("dcba")] == ["d", "d"]
+    assert validated("dcba", Own) == validated("dcba", conf={"ddp_ext.validation": "App"}) == "a"
+    assert validated("dcba", val_ds=[{"image": "b"}]) == "b"
+
+
+def test_what_is_served_until_a_model_is_published(tmp_path, monkeypatch):
+    served, pretrained, initial = (tmp_path / name for name in ("served.pt", "pretrained.pt", "initial.pt"))
+    pretrained.touch()
+    initial.touch()
+    assert publishing.served_until_published(served, str(initial)) == initial
+    task = SimpleNamespace(path=[str(pretrained), str(served)])
+    monkeypatch.setitem(publishing.apps, "app", SimpleNamespace(_infers={"a": task}))
+    assert publishing.served_until_published(served, str(initial)) == pretrained
+    task.path = [str(served)]
+    assert publishing.served_until_published(served, str(initial)) is None
 
 
 def test_only_a_torn_model_is_set_aside(tmp_path):

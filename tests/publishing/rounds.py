@@ -11,6 +11,7 @@ from monai.handlers import CheckpointSaver, MeanAbsoluteError, ValidationHandler
 
 from monai_ddp_ext import collectives
 from monai_ddp_ext.instrument.engines import instrument_trainer
+from monai_ddp_ext.options import Options
 from monai_ddp_ext.publishing.publisher import Publisher
 from monai_ddp_ext.publishing.round import Round
 from monai_ddp_ext.publishing.store import ModelStore
@@ -89,7 +90,7 @@ class Lab:
             network.value.data.fill_(value)
 
         self.round = replace(Round(self.served, self.state_dir, "safe", "Net"), **settings)
-        context = WorkerContext(self.state_dir, uuid.uuid4().hex)
+        context = WorkerContext(self.state_dir, uuid.uuid4().hex, options=Options(cases="off"))
         instrument_trainer(trainer, context)
         Publisher(self.round, context).attach(trainer)
         return trainer

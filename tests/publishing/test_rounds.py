@@ -16,6 +16,7 @@ from monai_ddp_ext.publishing.gate import Gate
 from monai_ddp_ext.publishing.index import KEPT
 from monai_ddp_ext.publishing.restore import restore
 from tests.handlers.ranks import on_ranks
+from tests.publishing.rounds import Net
 
 PAIR = from_engine(["pred", "label"])
 
@@ -60,7 +61,12 @@ def test_a_model_that_was_saved_but_not_judged(lab, monkeypatch):
 def test_always_publishes_a_worse_model_but_no_infinite_one(lab):
     lab.train(0.9)
     assert "That is clearly worse.\nTo go back: monai-ddp" in lab.train(0.1, policy="always")
-    assert "NaN or infinite weights" in lab.train(inf, policy="always")
+    with pytest.raises(FloatingPointError):
+        lab.train(inf, policy="always")
+    trainer = lab.build([0.5], policy="always")  # An app's own code may save it, unchecked.
+    lab.evaluator.add_event_handler(Events.EPOCH_COMPLETED, lambda: lab.put(inf, lab.state_dir / "candidate.pt"))
+    trainer.run()
+    assert "NaN or infinite weights" in lab.said()
     assert (lab.value, lab.numbers) == (0.1, [1, 2])
 
 
@@ -72,6 +78,17 @@ def test_lower_is_better(lab, how):
         return lab.train(value, evaluator=evaluator, saver={"key_metric_negative_sign": how == "negative_sign"})
 
     assert ["held back" in train(value) for value in (0.5, 0.8, 0.7)] == [False, False, True]
+
+
+def test_a_validation_label_that_has_changed_is_named(lab):
+    def train(value, target):
+        cases = [{"image": "/studies/a.nii", "target": target}, "b"]
+        evaluator = {"key_val_metric": {"error": MeanAbsoluteError(output_transform=PAIR)}}
+        return lab.train(value, val=cases, evaluator=evaluator, saver={"key_metric_negative_sign": True})
+
+    train(0.9, target=1.0)
+    said = train(0.5, target=0.0)
+    assert "far worse than it did on a.nii. Check" in said and "To go back" in said
 
 
 def test_a_metric_without_values_for_each_case(lab):
@@ -144,6 +161,33 @@ def test_what_a_user_serves_in_mid_round_stays(lab, change):
     trainer.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: change(lab))
     trainer.run()
     assert lab.value == 0.5 and "became the served one while this round trained" in lab.said()
+
+
+def test_a_restore_in_mid_round_can_be_undone(lab):
+    lab.train(0.5)
+    trainer = lab.build([0.6, 0.7])
+    trainer.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: restore(lab.store))
+    trainer.run()
+    restore(lab.store)
+    assert (lab.value, lab.numbers) == (0.6, [1, 2, 3])
+
+
+def test_fewer_validation_cases_after_a_restart_are_scored_again(lab, monkeypatch):
+    monkeypatch.setattr("monai_ddp_ext.training.context.changes", lambda *_: [])  # A restart resumes even so.
+    cases = [{"image": "/studies/a.nii", "target": 1.0}, {"image": "/studies/b.nii", "target": 0.0}]
+    lab.put(1.0)
+    with pytest.raises(ValueError, match="on fire"):
+        lab.train(None, val=cases)
+    assert "near 0.5 on 1 validation case, against 1 for" in lab.train(0.5, val=cases[:1])
+
+
+@pytest.mark.extended
+def test_a_compiled_network_is_scored(lab):
+    torch.save(torch.compile(Net(0.9), backend="eager").state_dict(), lab.served)
+    trainer = lab.build([0.5])
+    lab.evaluator.network = torch.compile(lab.evaluator.network, backend="eager")
+    trainer.run()
+    assert "against 0.9 for the served" in lab.said()
 
 
 def test_pruning_spares_the_best_the_served_and_a_users_file(lab):

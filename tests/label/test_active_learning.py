@@ -131,7 +131,7 @@ def test_stock_serves_the_model_of_swapped_labels(tmp_path):
         assert mean(lab.dice(), lab.names) < mean(before, lab.names) - 0.1
 
 
-@pytest.mark.parametrize(("model", "mode"), [("one", "auto"), ("three", "auto"), ("two", "find_unused")])
+@pytest.mark.parametrize(("model", "mode"), [("one", "auto"), ("three", "auto"), ("two", "static_graph")])
 def test_scoring_the_served_model_changes_no_bit_of_the_training(tmp_path, model, mode):
     with TinyServer(tmp_path, {"ddp_ext.mode": mode}) as server:
         outcomes = []

@@ -167,7 +167,8 @@ class ResilienceHandler:
             else (state.iteration + 1) % each.interval == 0
             for each in attached([trainer], ValidationHandler)
         ]
-        self._saver.after_step(pause_is_next=any(due) if due else next_is_last and len(self._engines) > 1)
+        pause_is_next = any(due) if due else next_is_last and len(self._engines) > 1
+        self._saver.after_step(pause_is_next, bool(trainer.should_terminate) and not self._termination.is_early_stop)
 
     def _end_epoch(self, trainer: Engine) -> None:
         self._termination.agree()

@@ -156,8 +156,11 @@ class Checkpointer:
             self._in_step.seed(seed)
         self._own.start_step()
 
-    def after_step(self, pause_is_next: bool) -> None:
-        """`pause_is_next` says that a validation follows the next step, in which a stop could not save."""
+    def after_step(self, pause_is_next: bool, is_interrupted: bool = False) -> None:
+        """`pause_is_next` says that a validation follows the next step, in which a stop could not save.
+
+        `is_interrupted` says that the loop is about to end before its last epoch.
+        """
         self.step += 1
         if not self._moves_together:
             return
@@ -166,11 +169,11 @@ class Checkpointer:
                 self._stop_together(number)
             return
         saves_for_pause = pause_is_next and self._must_save_for_pause()
-        wishes = [self._signals.received or 0, 2 if saves_for_pause else self._is_due()]
-        number, save = collectives.largest(wishes)
-        self._is_saved_for_pause = save == 2
-        if number or save:
-            self._save(in_background=not number)
+        wishes = [self._signals.received or 0, is_interrupted, saves_for_pause, self._is_due()]
+        number, ends, for_pause, is_due = collectives.largest(wishes)
+        self._is_saved_for_pause = bool(for_pause)
+        if number or ends or for_pause or is_due:
+            self._save(in_background=not (number or ends))
         if number:
             self._stop_together(number)
 

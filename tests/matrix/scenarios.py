@@ -110,7 +110,7 @@ class Scenarios:
 
     def test_the_next_job_continues_though_the_cases_have_moved(self, stopped, continued):
         assert continued.epochs[:1] == [2], continued.output
-        assert continued.weights[0] == stopped.weights[1]
+        assert continued.weights[0] == int((stopped.folder / "weights_at_stop").read_text())
         assert not lines_on_starting_anew(continued)
 
     def test_store_off_leaves_a_damaged_store_alone(self, damage, continued):

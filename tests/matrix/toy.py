@@ -125,6 +125,7 @@ def _strike(epoch, network, stop):
     if int(os.environ["RANK"]) != int(os.environ["WORLD_SIZE"]) - 1:
         return
     if _is_due("stop", epoch):
+        Path(os.environ[JOB], "weights_at_stop").write_text(str(_checksum(network)))
         stop()
     if _is_due("raise", epoch):
         raise ValueError("the scanner is on fire")

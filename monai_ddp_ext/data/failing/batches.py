@@ -77,6 +77,8 @@ def follow(thread_buffer: type) -> None:
     @wraps(buffered)
     def from_thread(self: Any) -> Iterator[Any]:
         current.batch = current.draw = None
+        if not recent:  # Here too, since the loader's thread would swallow the error.
+            skipping.check_share()
         for batch in buffered(self):
             current.batch = batch
             current.draw = next((draw for draw in reversed(list(recent)) if draw.batch_id == id(batch)), None)

@@ -52,6 +52,7 @@ def test_unused_parameters_fail_as_today_and_train_with_the_flag(tmp_path):
     assert output.count("--resume does not save these steps") == 1
 
 
+@pytest.mark.extended
 def test_a_later_job_continues_at_the_step_and_trains_no_fold_again(tmp_path):
     report, first = folds(tmp_path, "1:11")
     assert report["status"] == "stopped" and "after step 3 of 8 in epoch 2" in report["evidence"]

@@ -19,6 +19,8 @@ from monai_ddp_ext.bundle import engines, shape
 from monai_ddp_ext.bundle.config import Config, get, is_expression, origin, target, walk
 from monai_ddp_ext.bundle.shape import OURS
 from monai_ddp_ext.compat import monai as monai_compat
+from monai_ddp_ext.data import skipping
+from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.training.context import WorkerContext
 from monai_ddp_ext.training.fingerprint import Fingerprint, checksum
 from monai_ddp_ext.training.record import unfinished_seed
@@ -42,6 +44,8 @@ def protect(
     config: Config = parser.config
     shape.require_trainer(config)
     options, bundle = shape.overlay_options(config), shape.bundle_folder(config_folder or Path())
+    if options.cases == "skip" and not skipping.is_on():
+        raise UsageError(f"{OURS}#cases cannot be skip without a supervisor. Train with `monai-ddp bundle run`.")
     sys.path.insert(1, str(bundle))  # MONAI does so only after `initialize`, which may build the trainer.
     config[OURS].pop("hook", None)
     os.environ[STORE_POLICY] = options.store

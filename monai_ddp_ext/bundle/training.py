@@ -76,7 +76,11 @@ class BundleTraining:
         if placement.workers > 1:
             shape.check_divisible(self.config)
         main, job = partial(_work, self.arguments, addition or Addition()), {"env": env or {}}
-        training = Training(main, self.folder, self.options, placement, name="the bundle", elsewhere=elsewhere, job=job)
+        scripts = shape.bundle_folder(Path(self.arguments.files[0]).parent).glob("scripts/**/*.py")
+        files = [*self.arguments.files, *map(str, scripts)]
+        training = Training(
+            main, self.folder, self.options, placement, name="the bundle", elsewhere=elsewhere, pipeline=files, job=job
+        )
         return run_training(training).report
 
 

@@ -10,7 +10,7 @@ BASIC_TASK = PrivateNames(
     "Supervising this model's training",
     *(f"{_BASIC}.{name}" for name in ("_device", "_dataset", "_create_network_and_optimizer", "_create_trainer")),
     *("_config", "_model_dir", "_load_path", "_publish_path", "_key_metric_filename"),
-    *("_stats_path", "_tracking", "_tracking_uri", "_find_unused_parameters"),
+    *("_stats_path", "_tracking", "_tracking_uri", "_find_unused_parameters", "_labels"),
 )
 BUNDLE_TASK = PrivateNames(
     "monailabel", "Supervising this bundle's training", f"{_BUNDLE}._partition_datalist", f"{_BUNDLE}._load_checkpoint"

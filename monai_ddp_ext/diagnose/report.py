@@ -57,7 +57,7 @@ class Report:
     attempts: tuple[Attempt, ...] = ()
     path: Path | None = None
     warnings: tuple[str, ...] = ()
-    """For the closing lines, each once, from all attempts."""
+    """For the closing lines, each once. Those of an earlier attempt no longer hold."""
     skipped: tuple[BadCase, ...] = ()
 
     def after(self, attempt: Attempt) -> "Report":
@@ -66,7 +66,7 @@ class Report:
         if len(attempts) > _ATTEMPTS_IN_FULL:
             attempts[-_ATTEMPTS_IN_FULL] = replace(attempts[-_ATTEMPTS_IN_FULL], records=())
         sent = (notice.get("warning") for record in attempt.records for notice in record.notices)
-        warnings = dict.fromkeys(filter(None, [*self.warnings, *sent]))
+        warnings = dict.fromkeys(filter(None, sent))
         return replace(self, attempts=tuple(attempts), warnings=tuple(warnings))
 
     @property

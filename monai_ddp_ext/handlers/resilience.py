@@ -2,9 +2,10 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from monai.handlers import CheckpointLoader, EarlyStopHandler, ValidationHandler
 
 from monai_ddp_ext import collectives
 from monai_ddp_ext.checkpoint.best_model import guard_savers
+from monai_ddp_ext.checkpoint.position import unrepeatable
 from monai_ddp_ext.checkpoint.random_generators import seed_epoch
 from monai_ddp_ext.checkpoint.state import loader_of, named, stateful_objects
 from monai_ddp_ext.compat import ignite as ignite_compat
@@ -157,7 +159,14 @@ class ResilienceHandler:
     def _start_epoch(self, trainer: Engine) -> None:
         self._saver.epochs_done = trainer.state.epoch - 1
         self._saver.start_epoch(trainer.state.dataloader, trainer.state.epoch_length, trainer._process_function)
-        trainer.state.iteration += self._saver.step  # Ignite then runs only the rest of the epoch.
+        state = trainer.state
+        state.iteration += self._saver.step  # Ignite then runs only the rest of the epoch.
+        if (
+            self._saver.step
+            and not self._saver.skips_batches
+            and not unrepeatable(state.dataloader, state.epoch_length)
+        ):
+            state.dataloader = None if state.dataloader is None else _Rest(state, self._saver.step)
 
     def _end_step(self, trainer: Engine) -> None:
         state, next_is_last = trainer.state, self._saver.step + 2 == self._saver.length
@@ -210,6 +219,17 @@ class ResilienceHandler:
         if trainer.state.iteration or trainer.state.interrupted:
             self._context.finish(ending, is_writer=collectives.rank() == 0)
         self._running.close()
+
+
+class _Rest:
+    """For one pass, the batches after the first `step`, of data that is no DataLoader."""
+
+    def __init__(self, state: Any, step: int) -> None:
+        self._state, self._data, self._step = state, state.dataloader, step
+
+    def __iter__(self) -> Iterator[Any]:
+        self._state.dataloader = self._data
+        return islice(self._data, self._step, None)
 
 
 def _heartbeat(phase: str) -> None:

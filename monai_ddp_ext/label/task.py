@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -48,6 +49,7 @@ logger = logging.getLogger(__name__)
 
 # Where, for whom and under what name a training runs does not change what it is.
 _INCIDENTAL = {"run_id", "client_id", "gpus", "multi_gpu", "local_rank", "tracking_run_name", "_config", "_load_path"}
+_LIBRARIES = {"abc", "builtins", "monailabel", "monai_ddp_ext"}
 
 
 class _Worker(NamedTuple):
@@ -108,6 +110,7 @@ class ResilientTrainTask(BasicTrainTask):
             tracking_uri=(store or (folder / "mlruns").as_uri()) if tracks else None,
             name=type(self).__name__,
             elsewhere='give this request another "name"',
+            pipeline=self._source_files(),
             job={"env": same_import_path()},
         )
         try:
@@ -143,6 +146,12 @@ class ResilientTrainTask(BasicTrainTask):
             settings = settings_of(getattr(self, name), name.lstrip("_")) | settings
         pretrained = self._load_path if self._load_path != self._publish_path else None
         return {"settings": settings, "pretrained model": case_facts([as_case(pretrained)], "weights")}
+
+    def _source_files(self) -> list[str]:
+        """Those of the app's package that has this task. Its labels and transforms are defined there."""
+        packages = {kind.__module__.partition(".")[0] for kind in type(self).__mro__} - _LIBRARIES
+        modules = [each for name, each in list(sys.modules.items()) if name.partition(".")[0] in packages]
+        return [file for each in modules if (file := getattr(each, "__file__", None))]
 
     def _options(self, request: dict[str, Any]) -> Options:
         return self._ddp_options or parse_conf(settings.MONAI_LABEL_APP_CONF).options(request.get("model", ""))
@@ -243,7 +252,7 @@ class ResilientTrainTask(BasicTrainTask):
     def _create_trainer(self, context: Context) -> Any:
         trainer = super()._create_trainer(context)
         assert self._worker
-        instrument_trainer(trainer, self._worker.context, evaluator=context.evaluator)
+        instrument_trainer(trainer, self._worker.context, evaluator=context.evaluator, labels=self._labels)
         publisher = None
         if round_ := self._worker.round:
             own = Path(context.output_dir, self._key_metric_filename).absolute()

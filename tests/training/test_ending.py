@@ -51,9 +51,21 @@ def test_a_time_limit_interrupts_and_the_next_job_keeps_the_best_model(tmp_path,
         return epochs[0], torch.load(tmp_path / "best.pt")["bias"].item()
 
     assert job(3, 1.0) == (1, 1.0)
-    assert not ours or (status(tmp_path) == "interrupted" and f"go on after epoch {next_epoch - 1}" in caplog.text)
+    where = "after epoch 3" if event == Events.EPOCH_COMPLETED else "after step 1 of 2 in epoch 3"
+    assert not ours or (status(tmp_path) == "interrupted" and f"go on {where}" in caplog.text)
     assert job(99, 0.5) == ((next_epoch, 1.0) if ours else (1, 0.5))
     assert not ours or status(tmp_path) == "completed"
+
+
+def test_a_plain_list_of_batches_goes_on_at_the_next(tmp_path):
+    def job(limit):
+        seen = []
+        trainer = Engine(lambda _, batch: seen.append(batch))
+        ResilienceHandler(tmp_path, state={"network": nn.Linear(1, 1)}).attach(trainer)
+        limit_time(trainer, limit).run(list("abc"), max_epochs=3)
+        return "".join(seen)
+
+    assert [job(2), job(99)] == ["abca", "bcabc"]
 
 
 def test_a_time_limit_after_the_last_epoch_completes(tmp_path):

@@ -64,7 +64,7 @@ def test_the_stock_task_keeps_its_arguments_where_we_read_them():
     assert (task._load_path, task._publish_path, task._key_metric_filename) == tuple(paths.values())
     assert (task._model_dir, task._tracking, task._tracking_uri) == ("models", "mlflow", "uri")
     assert task._stats_path == os.path.join("models", "train_stats.json")
-    assert task._find_unused_parameters and task._config["max_epochs"] == 2
+    assert task._labels == [] and task._find_unused_parameters and task._config["max_epochs"] == 2
 
 
 def test_an_app_keeps_its_trainers(tmp_path):

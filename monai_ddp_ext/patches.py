@@ -154,6 +154,16 @@ PATCHES = {
         "A template does not hand us its network, which we check for NaN.",
         "training/test_template_nan.py::test_nan_stops_a_loop_when_it_validates",
     ),
+    "template_optimizer": Patch(
+        "torch.amp.GradScaler.__init__, and torch's global hook on optimizer steps",
+        "A template neither saves nor hands us its optimizer and its scaler.",
+        "auto3dseg/test_restart_state.py::test_the_optimizer_the_scaler_and_the_schedule_go_on",
+    ),
+    "template_best_model": Patch(
+        "yaml.dump_all",
+        "Only the row that a template appends to progress.yaml tells whether its new best model is better.",
+        "auto3dseg/test_restart_state.py::test_a_worse_model_never_replaces_the_best",
+    ),
     "template_mlflow": Patch(
         "mlflow's functions that start a run, log to it and end it",
         "They stop a training when the store fails, and mark a crashed worker's run FINISHED.",

@@ -8,6 +8,7 @@ from monai.apps.utils import get_logger
 from monai.bundle import ConfigParser
 
 from monai_ddp_ext.atomic import PARTIAL_SUFFIX
+from monai_ddp_ext.auto3dseg.best import BestModel
 from monai_ddp_ext.auto3dseg.command import Command
 from monai_ddp_ext.auto3dseg.fingerprint import (
     SEARCH,
@@ -17,6 +18,7 @@ from monai_ddp_ext.auto3dseg.fingerprint import (
     unfinished,
 )
 from monai_ddp_ext.auto3dseg.memory import usable_memory
+from monai_ddp_ext.auto3dseg.snapshots import Snapshots
 from monai_ddp_ext.devices import Placement
 from monai_ddp_ext.options import Options
 from monai_ddp_ext.training.fingerprint import Fingerprint, changes
@@ -45,6 +47,8 @@ def run_script(
     def start(resumes: bool) -> None:
         if resumes:
             logger.info("%s: continuing the unfinished training. Set resume to never to start anew.", title)
+        else:
+            _forget_restart_state(folder, state_dir)
         if not is_search:
             on_start()
         logger.info("%s: %s.", title, placement)
@@ -56,6 +60,7 @@ def run_script(
             for cut_short in folder.glob(f"*/.*{PARTIAL_SUFFIX}"):
                 cut_short.unlink()
             record.write(state_dir)
+            BestModel(folder, state_dir).recover()
         return bool(record.saved) or _results(folder) != results
 
     sizes = usable_memory(placement.gpus)
@@ -77,7 +82,13 @@ def run_script(
     )
     report = run_training(training).report
     report.raise_unless_finished()
+    _forget_restart_state(folder, state_dir)
     logger.info("%s: %s", title, report.message())
+
+
+def _forget_restart_state(folder: Path, state_dir: Path) -> None:
+    Snapshots(state_dir).clear()
+    BestModel(folder, state_dir).clear()
 
 
 def _search_is_done(folder: Path, state_dir: Path, request: Fingerprint) -> bool:

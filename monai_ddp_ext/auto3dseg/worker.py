@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,16 @@ from monai.auto3dseg.utils import datafold_read
 from monai.bundle import ConfigParser
 
 from monai_ddp_ext.atomic import replacing
+from monai_ddp_ext.auto3dseg.best import BestModel, is_best
 from monai_ddp_ext.auto3dseg.command import Command
 from monai_ddp_ext.auto3dseg.distribution import take_over_distribution
 from monai_ddp_ext.auto3dseg.fingerprint import configs_fingerprint
 from monai_ddp_ext.auto3dseg.heartbeat import Heartbeat
 from monai_ddp_ext.auto3dseg.inversion import invert_geometry_only
 from monai_ddp_ext.auto3dseg.nan import NanWatch
-from monai_ddp_ext.auto3dseg.restart import Restart, plan_restart, with_settings
+from monai_ddp_ext.auto3dseg.optimizers import Optimizers
+from monai_ddp_ext.auto3dseg.restart import Restart, can_continue_from, plan_restart, with_settings
+from monai_ddp_ext.auto3dseg.snapshots import Snapshots
 from monai_ddp_ext.auto3dseg.torch_view import show_to, torch_views
 from monai_ddp_ext.auto3dseg.tracker import Tracker
 from monai_ddp_ext.data.check import warn_of_cases
@@ -37,31 +40,48 @@ def prepare() -> None:
     if rank == 0 and options.cases != "off":
         _check_cases(config)
 
-    restart = Restart()
+    restart, snapshots, best = Restart(), Snapshots(state_dir), BestModel(folder, state_dir)
     if context.attempt or record.saved:
-        restart = plan_restart(command, config, [folder / _within(folder, name) for name in record.saved])
+        saved = [_within(folder, name) for name in record.saved]
+        restart = plan_restart(command, config, [folder / name for name in saved], snapshots.latest())
         if rank == 0:
-            restart.keep_best()
+            best.restart(saved)
+            restart.complete_progress()
+            if not restart.state:
+                snapshots.clear()
             print(restart, flush=True)
+    optimizers = Optimizers(restart.state, continues=restart.epoch is not None)
     settings = dict(_on_cpu(config.get()) if device.type == "cpu" else ()) | restart.settings
     sys.argv[:] = with_settings(command, config, settings, state_dir / "restart.json").argv
 
     # Steps that begin again at 0 need a run of their own.
     suffix = f" (restart {context.attempt})" * bool(context.attempt) + f" (worker {rank})" * bool(rank)
-    tracker = Tracker(options.store, suffix, record.run if restart.epoch is not None and rank == 0 else None)
+    tracker = Tracker(
+        options.store, suffix, restart.state.get("run", record.run) if restart.epoch is not None and rank == 0 else None
+    )
     if options.store != "off":
         tracker.install()
 
-    def record_save(path: str) -> None:
-        if rank == 0 and os.getpid() == pid:
-            name = _within(folder, path)
-            record.saved = [*(other for other in record.saved if other != name), name]
-            record.run = tracker.state()
-            record.fingerprint |= configs_fingerprint(folder)
-            record.write(state_dir)
+    @contextmanager
+    def recording(path: Path, content: Any) -> Iterator[None]:
+        if rank != 0 or os.getpid() != pid:
+            yield
+            return
+        name = _within(folder, str(path))
+        if is_best(name):
+            best.before_save(name)
+        yield
+        record.saved = [*(other for other in record.saved if other != name), name]
+        record.run = tracker.state()
+        record.fingerprint |= configs_fingerprint(folder)
+        record.write(state_dir)
+        if can_continue_from(config, path, content):
+            snapshots.save(content, path.stat().st_size, lambda: {**optimizers.state(), "run": record.run})
 
+    if rank == 0:
+        best.watch()
     take_over_distribution(device, options.mode, tracker.tag)
-    save = _atomic_save(Heartbeat(), NanWatch() if rank == 0 else None, record_save)
+    save = _atomic_save(Heartbeat(), NanWatch() if rank == 0 else None, recording)
     show_to(folder, torch_views(device, int(os.environ["WORLD_SIZE"]), context.extra["memory"], save))
     invert_geometry_only()
 
@@ -81,7 +101,9 @@ def _within(folder: Path, name: str) -> str:
     return inside if found else name
 
 
-def _atomic_save(heartbeat: Heartbeat, nan: NanWatch | None, record_save: Callable[[str], None]) -> Callable[..., None]:
+def _atomic_save(
+    heartbeat: Heartbeat, nan: NanWatch | None, recording: Callable[[Path, Any], AbstractContextManager[None]]
+) -> Callable[..., None]:
     """`torch.save`, so that a kill leaves the old checkpoint or the whole new one."""
 
     def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
@@ -90,9 +112,9 @@ def _atomic_save(heartbeat: Heartbeat, nan: NanWatch | None, record_save: Callab
         if nan:
             nan.check(f"before saving {Path(f).name}")
         heartbeat.send("save")
-        with replacing(Path(f).resolve()) as partial, partial.open("wb") as stream:
+        path = Path(os.path.abspath(f))
+        with recording(path, obj), replacing(path.resolve()) as partial, partial.open("wb") as stream:
             torch.save(obj, stream, *args, **kwargs)
-        record_save(os.path.abspath(f))
 
     return save
 

@@ -16,7 +16,7 @@ class WithSpareHead(SegResNet):
 
 
 class Watched(torch.optim.AdamW):
-    """Writes a checksum of its weights before its first step and after each.
+    """Writes a checksum of its weights before its first step and after each, and each step's number and rate.
 
     `FAULT` is "kind:rank:step", and strikes in the first attempt only.
     """
@@ -37,6 +37,8 @@ class Watched(torch.optim.AdamW):
                 print(self.checksum(), file=log)
             super().step(closure)
             print(self.checksum(), file=log)
+        with (Path(os.environ["WATCH"]) / f"steps-{attempt}-{rank}").open("a") as log:
+            print(int(max(state["step"] for state in self.state.values())), self.param_groups[0]["lr"], file=log)
         self.steps += 1
 
     def checksum(self):

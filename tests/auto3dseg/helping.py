@@ -55,6 +55,12 @@ def checksums(folder, attempt=0, rank=0):
     return (folder / f"weights-{attempt}-{rank}").read_text().split()
 
 
+def adam_steps(folder, attempt=0, rank=0):
+    """For each step, the number that Adam's state gave it, and its learning rate."""
+    lines = (folder / f"steps-{attempt}-{rank}").read_text().splitlines()
+    return [(int(number), float(rate)) for number, rate in map(str.split, lines)]
+
+
 def report_of(algo_folder, script="train"):
     return json.loads((Path(algo_folder) / "monai_ddp" / script / "report.json").read_text())
 

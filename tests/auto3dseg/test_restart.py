@@ -6,6 +6,7 @@ import yaml
 
 from monai_ddp_ext.auto3dseg.command import Command
 from monai_ddp_ext.auto3dseg.restart import plan_restart, with_settings
+from monai_ddp_ext.auto3dseg.snapshots import Snapshot
 
 SEGRESNET = {"finetune": {"enabled": False}, "batch_size": 1, "roi_size": [8, 8, 8]}
 DINTS = {"finetune": {"activate_finetune": False, "overwrite": {"num_epochs": 20}}}
@@ -16,13 +17,13 @@ SWINUNETR = {"finetune": {"activate": False}}
 def restart(tmp_path):
     """Save checkpoints in order. Returns the plan, the config that the script would have, and its command."""
 
-    def plan(config, checkpoints, **params):
+    def plan(config, checkpoints, snapshot=None, **params):
         (tmp_path / "configs").mkdir(exist_ok=True)
         (tmp_path / "configs" / "hyper_parameters.yaml").write_text(yaml.safe_dump(config))
         for name, content in checkpoints.items():
             torch.save({"state_dict": {"weight": torch.ones(1)}, **content}, tmp_path / name)
         command = Command.training(tmp_path, params)
-        planned = plan_restart(command, command.config(), [str(tmp_path / name) for name in checkpoints])
+        planned = plan_restart(command, command.config(), [str(tmp_path / name) for name in checkpoints], snapshot)
         changed = Command.parse(with_settings(command, command.config(), planned.settings, tmp_path / "r.json").argv)
         return planned, changed.config(), changed
 
@@ -58,12 +59,27 @@ def test_dints_keeps_the_schedule_that_was_asked_for(restart, tmp_path):
     assert config["finetune#overwrite"] == {"num_epochs": 20}
 
 
-def test_swinunetr_leaves_a_copy_of_each_best_model(restart, tmp_path):
-    for score in (0.9, 0.5):
-        planned, config, _ = restart(SWINUNETR, {"best_metric_model.pt": {"score": score}})
-        planned.keep_best()
-    assert config["finetune#activate"]
-    assert [torch.load(path)["score"] for path in sorted(tmp_path.glob("*.before_restart_*.pt"))] == [0.9, 0.5]
+def test_swinunetr_takes_its_best_weights(restart, tmp_path):
+    _, config, _ = restart(SWINUNETR, {"best_metric_model.pt": {}})
+    assert config["finetune"] == {"activate": True, "pretrained_ckpt_name": str(tmp_path / "best_metric_model.pt")}
+
+
+def test_a_snapshot_brings_its_own_weights_and_epoch(restart, tmp_path):
+    saved = {"model.pt": {"epoch": 5, "best_metric": 0.8}}
+    planned, config, _ = restart(SEGRESNET, saved, Snapshot(tmp_path / "weights_4.pt", 4, {"optimizers": {0: {}}}))
+    assert (config["start_epoch"], config["best_metric"]) == (4, 0.8)
+    assert config["pretrained_ckpt_name"] == str(tmp_path / "weights_4.pt") and "optimizer's state" in str(planned)
+    assert "a new optimizer" in str(restart(SEGRESNET, saved)[0])
+
+
+@pytest.mark.parametrize("rest", ["", "- best_avg_dice_sc", "- best_avg_dice_score: 0."])
+def test_a_best_model_whose_row_is_missing_or_torn_gets_it_once(restart, tmp_path, rest):
+    progress = tmp_path / "progress.yaml"
+    progress.write_text("- {best_avg_dice_score: 0.5, best_avg_dice_score_epoch: 1}\n" + rest)
+    for _ in range(2):
+        restart(SEGRESNET, {"model.pt": {"epoch": 2, "best_metric": 0.8}})[0].complete_progress()
+    assert [row["best_avg_dice_score"] for row in yaml.safe_load(progress.read_text())] == [0.5, 0.8]
+    assert (tmp_path / "progress.damaged_1.yaml").exists() == bool(rest)
 
 
 @pytest.mark.parametrize("config", [{}, SEGRESNET, DINTS, SWINUNETR])

@@ -9,7 +9,16 @@ import yaml
 
 from monai_ddp_ext.auto3dseg import algos
 from monai_ddp_ext.errors import TrainingFailed
-from tests.auto3dseg.helping import analysed, checksums, pipeline_in_new_process, report_of, runs_in, watch, write_cases
+from tests.auto3dseg.helping import (
+    adam_steps,
+    analysed,
+    checksums,
+    pipeline_in_new_process,
+    report_of,
+    runs_in,
+    watch,
+    write_cases,
+)
 from tests.auto3dseg.stock_templates import MODEL_FOLDER, SMALL, checkout, stock_template
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(1800)]
@@ -49,7 +58,8 @@ def test_a_killed_worker_is_restarted_warm(name, analysis, tmp_path):
     runs = runs_in(folder / MODEL_FOLDER[name] / "mlflow.db")
     assert runs[-1].data.tags["ddp.mode"]
     if name.startswith("segresnet"):
-        assert (after[0], len(after)) == (before[4], 1 + (2 if name == "segresnet" else 4))
+        assert (after[0], len(after)) == (before[4], 1 + 2)
+        assert adam_steps(tmp_path, attempt=1)[0] == adam_steps(tmp_path)[4], "as before the kill"
         assert [(run.info.status, run.steps["train/loss"]) for run in runs] == [("FINISHED", [0, 1, 2])]
         config = yaml.safe_load((folder / "configs" / "hyper_parameters.yaml").read_text())
         assert "pretrained_ckpt_name" not in config and "start_epoch" not in config
@@ -57,7 +67,10 @@ def test_a_killed_worker_is_restarted_warm(name, analysis, tmp_path):
         assert after[0] in ([before[4]] if name == "dints" else [before[2], before[4]])
         assert len(after) == 1 + 3 * 2
         assert [run.info.status for run in runs] == ["KILLED", "FINISHED"]
-    assert len(list(folder.glob("*/*.before_restart_1.pt"))) == (name == "swinunetr")
+    rows = yaml.safe_load((folder / MODEL_FOLDER[name] / "progress.yaml").read_text())
+    scores = [row["best_avg_dice_score"] for row in rows if not row.get("inverted_best_validation")]
+    assert scores == sorted(scores)
+    assert not [*folder.glob("*/*.before_restart_*"), *folder.glob("*/.*.previous")]
 
 
 def test_segresnet_keeps_its_batch_size_through_a_restart(analysis, tmp_path):
@@ -72,6 +85,7 @@ def test_segresnet_keeps_its_batch_size_through_a_restart(analysis, tmp_path):
     assert (final["config"]["num_crops_per_image"], final["epoch"]) == (2, 2)
     assert checksums(tmp_path, attempt=1)[0] == checksums(tmp_path)[4]
     assert len(checksums(tmp_path, attempt=1)) == 1 + 4
+    assert adam_steps(tmp_path, attempt=1)[0] == adam_steps(tmp_path)[4]
 
 
 def test_dints_searches_once_though_its_training_fails(analysis, tmp_path):

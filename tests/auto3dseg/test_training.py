@@ -9,6 +9,7 @@ from pathlib import Path
 
 import nibabel
 import pytest
+import torch
 import yaml
 from monai.apps.auto3dseg import AutoRunner, export_bundle_algo_history
 
@@ -20,6 +21,7 @@ from tests.auto3dseg.helping import (
     SPARE_HEAD,
     TEMPLATES,
     WATCHED,
+    adam_steps,
     checksums,
     damaged_store,
     generate,
@@ -89,6 +91,8 @@ def test_ours_finishes_with_all_three_and_ensembles(analysis, tmp_path):
     assert before[:5] == checksums(tmp_path, attempt=0, rank=1) and len(set(before[:5])) == 5
     assert after == checksums(tmp_path, attempt=1, rank=1)
     assert (after[0], len(after)) == (before[4], 1 + 2), "only the last epoch is trained again, from its own start"
+    assert adam_steps(tmp_path, attempt=1) == [(5, 0.01 * 0.98**2), (6, 0.01 * 0.98**2)]
+    assert not (work / "tissue_0" / "monai_ddp" / "train" / "snapshot").exists()
 
     earlier, ours = runs_in(tmp_path / ("mlflow.db" if refuses_file_stores() else "mlruns"))
     assert earlier.steps == {"val/acc": [0]}
@@ -146,9 +150,14 @@ def test_a_full_gpu_is_named_and_the_algo_is_untrained_until_it_is_continued(ana
     (found,) = saved_algos(tmp_path)
     assert not found["is_trained"]
 
+    (store.parent / "progress.yaml").unlink()  # as if the kill had come right after the best model was saved
     watch(tmp_path / "second")
     found["algo_instance"].train(SHORT | {"ddp_ext.workers": 1})
     assert checksums(tmp_path / "second")[0] == checksums(tmp_path / "first")[2]
+    assert adam_steps(tmp_path / "second")[0] == (3, 0.01 * 0.98)
+    progress = yaml.safe_load((store.parent / "progress.yaml").read_text())
+    assert progress[0]["best_avg_dice_score_epoch"] == 0
+    assert progress[-1]["best_avg_dice_score"] == torch.load(store.parent / "model.pt")["best_metric"]
     assert [(run.info.status, run.steps["val/acc"]) for run in runs_in(store)] == [("FINISHED", [0, 1, 2])]
     assert saved_algos(tmp_path)[0]["is_trained"]
 

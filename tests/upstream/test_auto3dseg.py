@@ -13,6 +13,7 @@ from monai.apps.auto3dseg import AutoRunner, BundleAlgo, EnsembleRunner
 from monai.data import MetaTensor
 from monai.transforms import Invertd, NormalizeIntensity, NormalizeIntensityd
 
+from monai_ddp_ext.auto3dseg.restart import repeats_saved_epoch
 from monai_ddp_ext.compat.installed import version
 from tests.auto3dseg.stock_templates import checkout
 
@@ -91,3 +92,5 @@ def test_the_stock_templates_have_the_settings_of_a_warm_restart():
     assert {"activate_finetune", "pretrained_ckpt_name", "overwrite"} == set(finetune("dints"))
     assert {"activate", "pretrained_ckpt_name"} == set(finetune("swinunetr"))
     assert all("enabled" in finetune(name) for name in ("segresnet", "segresnet2d"))
+    assert not repeats_saved_epoch(Path(checkout(), "segresnet", "scripts"))
+    assert repeats_saved_epoch(Path(checkout(), "segresnet2d", "scripts"))

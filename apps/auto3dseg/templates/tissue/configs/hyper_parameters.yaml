@@ -11,6 +11,7 @@ mlflow_experiment_name: Auto3DSeg
 
 num_epochs: 12
 learning_rate: 0.01
+learning_rate_decay: 0.98 # each epoch
 backend: nccl # gloo also joins workers that have no GPUs
 
 network:

@@ -19,6 +19,7 @@ from monai.losses import DiceCELoss
 from monai.metrics import compute_dice
 from monai.transforms import Compose, LoadImaged, NormalizeIntensityd
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LambdaLR
 
 LOAD = Compose([LoadImaged(["image", "label"], ensure_channel_first=True), NormalizeIntensityd("image")])
 
@@ -61,6 +62,8 @@ def run(config_file, **overrides):
     sampler = DistributedSampler(training) if dist.is_initialized() else None
     loader = DataLoader(training, sampler=sampler, shuffle=sampler is None)
     optimizer = setting("optimizer", instantiate=False).instantiate(params=model.parameters())
+    scheduler = LambdaLR(optimizer, lambda epoch: setting("learning_rate_decay") ** epoch)
+    scheduler.last_epoch = first_epoch
     loss_function = DiceCELoss(to_onehot_y=True, softmax=True)
 
     folder = Path(setting("ckpt_path"))
@@ -93,6 +96,7 @@ def run(config_file, **overrides):
                 with (folder / "progress.yaml").open("a") as progress:
                     yaml.dump([{"best_avg_dice_score": best, "best_avg_dice_score_epoch": epoch}], progress)
             torch.save(checkpoint, folder / "model_final.pt")
+        scheduler.step()
 
     if rank == 0:
         mlflow.end_run()

@@ -22,6 +22,17 @@ logger = logging.getLogger(__name__)
 
 # MONAI Label's Stop kills the agent, each worker and only then the supervisor, and gives up if one is gone already.
 PAUSE_AFTER_SIGNAL = 1.0
+_SIGKILL = 9  # Windows' `signal` lacks it.
+
+
+def pause_after_kill(outcome: Outcome, has_restarts_left: bool) -> float:
+    """Seconds to wait, since whoever killed a worker may be about to end the supervisor too.
+
+    A restart after a worker's SIGKILL need not wait. Its agent has reported it, so this is not MONAI Label's Stop. And
+    if the supervisor is killed next, the new workers end with it.
+    """
+    was_sigkill = any(record.exit_code == -_SIGKILL and not record.ended_by_us for record in outcome.records)
+    return 0.0 if was_sigkill and has_restarts_left and outcome.can_rendezvous_again else PAUSE_AFTER_SIGNAL
 
 
 class AgentLink:

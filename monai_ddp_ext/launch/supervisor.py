@@ -17,7 +17,7 @@ from monai_ddp_ext.diagnose.job.root_cause import Verdict, root_cause, stopped
 from monai_ddp_ext.diagnose.preflight import cheap_checks
 from monai_ddp_ext.diagnose.report import Attempt, Report
 from monai_ddp_ext.launch import retry
-from monai_ddp_ext.launch.agent_process import PAUSE_AFTER_SIGNAL, AgentLink
+from monai_ddp_ext.launch.agent_process import AgentLink, pause_after_kill
 from monai_ddp_ext.launch.job import Job
 from monai_ddp_ext.launch.state_dir import StateDir
 from monai_ddp_ext.launch.stopping import StopRequests
@@ -82,7 +82,7 @@ def _attempt_until_done(job: Job, folder: StateDir, stop: StopRequests, policy: 
             outcome = agent.run(job, len(report.attempts), may_restart, stop)
             verdict = root_cause(outcome)
             if verdict and verdict.cause == "killed":
-                stop.sleep(PAUSE_AFTER_SIGNAL)  # whoever killed a worker may be about to end us too
+                stop.sleep(pause_after_kill(outcome, restarts < job.max_restarts))
             if stop.signal and verdict:
                 verdict = stopped(stop.signal, outcome)
             verdict, changed = policy.after(verdict, outcome, job) if policy else (verdict, None)

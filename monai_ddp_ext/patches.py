@@ -36,6 +36,11 @@ PATCHES = {
         "torch gets its device and its seed once the script imports it, which may be after setting variables.",
         "training/test_run.py::test_a_restart_draws_what_the_first_attempt_drew",
     ),
+    "import_without_gc": Patch(
+        "gc.disable, while torch or MONAI is being imported",
+        "Collections take a sixth of that time, at every restart.",
+        "launch/test_garbage.py::test_nothing_is_collected_during_the_import_and_everything_can_be_after_it",
+    ),
     # In a supervised worker, unless `cases` is off.
     "batch_indices": Patch(
         "the iterators of torch's DataLoader and of MONAI's ThreadBuffer",

@@ -20,7 +20,7 @@ from types import ModuleType, TracebackType
 from monai_ddp_ext import notices
 from monai_ddp_ext.after_import import after_import
 from monai_ddp_ext.launch import protocol
-from monai_ddp_ext.launch.worker import heartbeat, stack_reporter
+from monai_ddp_ext.launch.worker import garbage, heartbeat, stack_reporter
 from monai_ddp_ext.variables import DEVICE, EXAMINER, SEED, SETUP
 
 
@@ -54,6 +54,7 @@ def main() -> None:
             os._exit(1)
         _print(error)
 
+    garbage.install()
     if examiner := os.environ.pop(EXAMINER, None):
         examine = pkgutil.resolve_name(examiner)(fail)
     try:
@@ -135,5 +136,6 @@ def _print(error: BaseException) -> None:
         raised = Raised.from_dict(stack_reporter.describe(error, with_source=False))
         if raised.is_secondary and raised.is_from_group and raised.handled is None:
             print(f"Worker {os.environ.get('RANK')} lost its connection to another worker.", file=sys.stderr)
+            garbage.hurry_exit()
             return
     sys.excepthook(type(error), error, error.__traceback__)

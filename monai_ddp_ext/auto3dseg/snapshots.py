@@ -4,7 +4,6 @@ The template overwrites its own files, so a state that is written beside them co
 """
 
 import logging
-import math
 import shutil
 import time
 from collections.abc import Callable, Mapping
@@ -40,7 +39,7 @@ class Snapshots:
     def __init__(self, state_dir: Path) -> None:
         self._folder, self._writer = state_dir / "snapshot", BackgroundWriter()
         self._epoch: int | None = None
-        self._due = -math.inf
+        self._due = time.monotonic() - 100  # Each second of copying adds 100, so the first second is free.
         self._has_warned = False
 
     def latest(self) -> Snapshot | None:
@@ -70,7 +69,7 @@ class Snapshots:
             if size <= _SMALL_BYTES:
                 return self._write(epoch, [checkpoint, {"format": FORMAT, **state()}])
             self._writer.start(partial(self._write, epoch, host_copy([checkpoint, {"format": FORMAT, **state()}])))
-            self._due = began + 100 * (time.monotonic() - began)
+            self._due += 100 * (time.monotonic() - began)
         except Exception as error:  # The template trains without this, on a nearly full disk too.
             self.clear()  # An ever older snapshot would cost more epochs than it is worth.
             if not self._has_warned:

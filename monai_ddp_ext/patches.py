@@ -36,6 +36,11 @@ PATCHES = {
         "torch gets its device and its seed once the script imports it, which may be after setting variables.",
         "training/test_run.py::test_a_restart_draws_what_the_first_attempt_drew",
     ),
+    "import_without_gc": Patch(
+        "gc.disable, while torch or MONAI is being imported",
+        "Collections take a sixth of that time, at every restart.",
+        "launch/test_garbage.py::test_nothing_is_collected_during_the_import_and_everything_can_be_after_it",
+    ),
     # In a supervised worker, unless `cases` is off.
     "batch_indices": Patch(
         "the iterators of torch's DataLoader and of MONAI's ThreadBuffer",
@@ -169,6 +174,16 @@ PATCHES = {
         "torch.nn.modules.module.register_module_forward_pre_hook",
         "A template does not hand us its network, which we check for NaN.",
         "training/test_template_nan.py::test_nan_stops_a_loop_when_it_validates",
+    ),
+    "template_optimizer": Patch(
+        "torch.amp.GradScaler.__init__, and torch's global hook on optimizer steps",
+        "A template neither saves nor hands us its optimizer and its scaler.",
+        "auto3dseg/test_restart_state.py::test_the_optimizer_the_scaler_and_the_schedule_go_on",
+    ),
+    "template_best_model": Patch(
+        "yaml.dump_all",
+        "Only the row that a template appends to progress.yaml tells whether its new best model is better.",
+        "auto3dseg/test_restart_state.py::test_a_worse_model_never_replaces_the_best",
     ),
     "template_mlflow": Patch(
         "mlflow's functions that start a run, log to it and end it",

@@ -20,7 +20,7 @@ from types import ModuleType, TracebackType
 from monai_ddp_ext import notices
 from monai_ddp_ext.after_import import after_import
 from monai_ddp_ext.launch import protocol
-from monai_ddp_ext.launch.worker import heartbeat, stack_reporter, time_limit
+from monai_ddp_ext.launch.worker import garbage, heartbeat, stack_reporter, time_limit
 from monai_ddp_ext.variables import DEVICE, EXAMINER, INSTRUMENT, SEED, SETUP
 
 
@@ -55,6 +55,7 @@ def main() -> None:
             os._exit(1)
         _print(error)
 
+    garbage.install()
     if examiner := os.environ.pop(EXAMINER, None):
         examine = pkgutil.resolve_name(examiner)(fail)
     instrument = os.environ.pop(INSTRUMENT, None)
@@ -138,5 +139,6 @@ def _print(error: BaseException) -> None:
         raised = Raised.from_dict(stack_reporter.describe(error, with_source=False))
         if raised.is_secondary and raised.is_from_group and raised.handled is None:
             print(f"Worker {os.environ.get('RANK')} lost its connection to another worker.", file=sys.stderr)
+            garbage.hurry_exit()
             return
     sys.excepthook(type(error), error, error.__traceback__)

@@ -150,11 +150,6 @@ PATCHES = {
         "Templates hard-code NCCL, and a timeout that cannot tell a hang from a slow validation.",
         "auto3dseg/test_training.py::test_ours_finishes_with_all_three_and_ensembles",
     ),
-    "template_ddp": Patch(
-        "torch.nn.parallel.DistributedDataParallel.__new__",
-        "Templates build torch's DDP with fixed flags, which fail on unused parameters.",
-        "auto3dseg/test_training.py::test_ours_finishes_with_all_three_and_ensembles",
-    ),
     "template_sync_batchnorm": Patch(
         "torch.nn.SyncBatchNorm.convert_sync_batchnorm",
         "SyncBatchNorm needs GPUs. On the CPU, AutoDDP still gives all workers the same running statistics.",

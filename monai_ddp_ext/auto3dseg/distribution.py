@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from monai_ddp_ext import patches
 from monai_ddp_ext.ddp import AutoDDP
 from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.instrument.stock_ddp import replace_ddp
 from monai_ddp_ext.launch import join_group
 from monai_ddp_ext.options import Mode
 
@@ -22,7 +22,8 @@ _MAX_TAG = 5000  # MLflow's limit
 def take_over_distribution(device: torch.device, mode: Mode, tag: Callable[[dict[str, str]], None]) -> None:
     """`tag` gets AutoDDP's decision whenever it changes."""
     _join_our_way()
-    networks = _wrap_in_auto_ddp(mode)
+    networks: weakref.WeakSet[AutoDDP] = weakref.WeakSet()
+    replace_ddp(mode, networks.add)
     if device.type == "cpu":
         patches.install(
             "template_sync_batchnorm", setattr, torch.nn.SyncBatchNorm, "convert_sync_batchnorm", _unconverted
@@ -68,19 +69,3 @@ def _join_our_way() -> None:
             use(init_process_group)
 
     use(init_process_group)
-
-
-def _wrap_in_auto_ddp(mode: Mode) -> "weakref.WeakSet[AutoDDP]":
-    """Patch `DistributedDataParallel.__new__`. Rebinding the name would miss earlier imports and break `isinstance`."""
-    networks: weakref.WeakSet[AutoDDP] = weakref.WeakSet()
-
-    class TemplateDDP(AutoDDP):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, mode=mode, **kwargs)
-            networks.add(self)
-
-    def new(cls: type, *_: Any, **__: Any) -> Any:
-        return object.__new__(TemplateDDP if cls is DistributedDataParallel else cls)
-
-    patches.install("template_ddp", setattr, DistributedDataParallel, "__new__", staticmethod(new))
-    return networks

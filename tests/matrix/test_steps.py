@@ -9,7 +9,6 @@ from monai_ddp_ext.demo.history import read_runs, store_uri
 from tests.matrix import drivers, toy
 
 STEPS = toy.EPOCHS * (len(toy.CASES) - toy.VALIDATED)
-EXTENDED = (drivers.Bundle, drivers.UneditedScript, drivers.Loop)
 
 
 def run(driver, fault):
@@ -20,9 +19,8 @@ def run(driver, fault):
     return job, {int(step): weights for step, weights in map(str.split, lines)}
 
 
-@pytest.mark.parametrize(
-    "integration", [drivers.Label, *(pytest.param(x, marks=pytest.mark.extended) for x in EXTENDED)]
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("integration", [drivers.Label, drivers.Bundle, drivers.UneditedScript, drivers.Loop])
 def test_stopped_and_killed_at_random_steps(tmp_path, integration):
     _, alone = run(integration(tmp_path / "alone"), "none:0")
     driver = integration(tmp_path / "stopped")

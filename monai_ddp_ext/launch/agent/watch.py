@@ -76,8 +76,11 @@ class Watch:
         self._nodes = Nodes(elastic.store, elastic.node, elastic.nodes, state, elastic.nodes_waiting)
         ending = self._watch(stop_signal)
         self._nodes.publish(ending=asdict(ending), knows_cause=ending.kind in ("stopped", "hung", "regrouped"))
+        saves = any(child.signal_handling.get("saves_on_signal") for child in self._children)
+        if saves and ending.kind == "followed" and self._another_node_was_stopped():
+            # Its workers tell ours at the step's end, and all of them save.
+            self._wait(lambda: bool(stop_signal()) or not self._running(), self._spec.stop_timeout + SAVE_TIMEOUT)
         if ending.kind == "stopped":
-            saves = any(child.signal_handling.get("saves_on_signal") for child in self._children)
             self._end_workers(ending.signal or signal.SIGTERM, self._spec.stop_timeout + SAVE_TIMEOUT * saves)
         elif ending.kind != "finished":
             self._collect_errors_and_stacks(ending)
@@ -91,6 +94,9 @@ class Watch:
                     child.send_signal(signal.SIGKILL, whole_group=False)
             self._end_workers(signal.SIGTERM, _WAIT_FOR_EXIT)
         return self._with_other_nodes(ending, self._clean_up(), stop_signal)
+
+    def _another_node_was_stopped(self) -> bool:
+        return any(state.get("ending", {}).get("kind") == "stopped" for state in self._nodes.others.values())
 
     def abandon(self) -> None:
         """From another thread, when the supervisor has died: the other nodes need not wait to notice."""

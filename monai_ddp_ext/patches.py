@@ -68,7 +68,7 @@ PATCHES = {
         "A scheduler also signals a loader's workers, and torch ends the step when one dies.",
         "training/test_signals.py::test_a_signal_to_every_process_loses_no_step",
     ),
-    # In a script's worker, under `monai-ddp run --mode` or `--resume`.
+    # In a script's worker, under `monai-ddp run --mode` or `--resume`; the first also in an Auto3DSeg worker.
     "script_ddp": Patch(
         "torch.nn.parallel.DistributedDataParallel.__init__",
         "A script builds torch's DDP with fixed flags, which fail on unused parameters.",

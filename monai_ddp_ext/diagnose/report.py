@@ -111,7 +111,8 @@ class Report:
         if last.verdict is None:
             return "Training finished."
         if last.status == "stopped":
-            return f"Training was stopped. {last.verdict.evidence}"
+            said = f"Training was stopped. {last.verdict.evidence}"
+            return said if "start it again" in said.lower() else f"{said} {last.verdict.remedy}"
         who = during = ""
         if culprit := last.culprit:
             who = f" on worker {culprit.rank} ({culprit.device}{f' of {culprit.host}' * (last.nodes > 1)})"

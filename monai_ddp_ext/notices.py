@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 _senders: list[Callable[[dict[str, Any]], None]] = []
+tags: dict[str, str] = {}
+"""For this process's MLflow runs, which log them with their next metrics."""
 
 
 def send_with(sender: Callable[[dict[str, Any]], None]) -> None:

@@ -12,6 +12,7 @@ Mode = Literal["auto", "default", "find_unused", "static_graph"]
 StorePolicy = Literal["repair", "check", "off"]
 Resume = Literal["auto", "never"]
 CasePolicy = Literal["stop", "skip", "off"]
+MemoryPolicy = Literal["auto", "split", "off"]
 Publish = Literal["safe", "always"]
 Validation = Literal["stable", "app"]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -33,6 +34,7 @@ class Options(BaseModel):
     hang_timeout: Literal["auto", "off"] | Seconds = "auto"
     cases: CasePolicy = "stop"
     checkpoint_every: Literal["auto", "epoch"] | Seconds = "auto"
+    memory: MemoryPolicy = "auto"
     publish: Publish = "safe"
     validation: Validation = "stable"
 
@@ -47,6 +49,7 @@ _ACCEPTED: dict[str, tuple[tuple[str, ...], str | None]] = {
     "hang_timeout": (("auto", "off"), "a number of seconds"),
     "cases": (get_args(CasePolicy), None),
     "checkpoint_every": (("auto", "epoch"), "a number of seconds"),
+    "memory": (get_args(MemoryPolicy), None),
     "publish": (get_args(Publish), None),
     "validation": (get_args(Validation), None),
 }

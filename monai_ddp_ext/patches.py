@@ -57,6 +57,22 @@ PATCHES = {
         "A script, a template or a config builds its own data lists.",
         "data/test_skipping.py::test_a_bad_case_is_left_out_and_comes_back",
     ),
+    # In a supervised worker, unless `memory` is off. The last two only once memory has run out.
+    "cache_what_fits": Patch(
+        "how CacheDataset and SmartCacheDataset fill their caches",
+        "They know nothing of the RAM that is free, and an app, a config or a template builds its own.",
+        "memory/test_cache.py::test_a_cache_that_is_cut_gives_the_same_cases",
+    ),
+    "smaller_loaders": Patch(
+        "torch.utils.data.DataLoader.__iter__",
+        "A template does not hand us its loaders, and they always pass batches through shared memory.",
+        "memory/test_limits.py::test_a_small_dev_shm",
+    ),
+    "smaller_validation": Patch(
+        "monai.engines.Evaluator.run",
+        "A user's own handler may run an evaluator that the trainer does not know.",
+        "memory/test_validation.py::test_the_scores_stay_the_same",
+    ),
     # While `ResilienceHandler` or `Resumable` trains.
     "stop_signals": Patch(
         "the handlers of SIGTERM, SIGUSR1 and SIGINT",

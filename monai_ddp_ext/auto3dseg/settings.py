@@ -20,7 +20,10 @@ def parse_settings(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any
             known = ", ".join(prefix + setting for setting in _NAMES)
             raise UsageError(f"'{prefix}{name}' is not a setting.{suggest(name, _NAMES, prefix)} Settings: {known}.")
     gpus = {"gpus": str(named.pop("gpus"))} if "gpus" in named else {}
-    return gpus | parse_options(named, prefix).model_dump(exclude_unset=True)
+    options = parse_options(named, prefix)
+    if options.memory == "split":
+        raise UsageError(f"{prefix}memory cannot be 'split' in Auto3DSeg, whose templates have no trainer. Use auto.")
+    return gpus | options.model_dump(exclude_unset=True)
 
 
 def split_params(train_params: Mapping[str, Any] | None) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -30,6 +30,7 @@ def overlay() -> None:
 @click.option(
     "--checkpoint-every", "--checkpoint_every", metavar="S|auto|epoch", help="Saves within an epoch. [default: auto]"
 )
+@click.option("--memory", metavar="auto|split|off", help="What may change when memory runs out. [default: auto]")
 @click.option("--max-restarts", "--max_restarts", metavar="N", help="After a failure that may pass. [default: 2]")
 @click.option("--hang-timeout", "--hang_timeout", metavar="S|auto|off", help="End a job that does nothing for so long.")
 @click.option(

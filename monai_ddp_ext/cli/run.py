@@ -39,7 +39,7 @@ ELASTIC_FLAGS: dict[str, tuple[str | None, str]] = {
 _SHORT = {"redirects": "-r", "tee": "-t"}
 _TORCHRUNS_FLAGS = [*ELASTIC_FLAGS, "nproc-per-node", "max-restarts", "module", "no-python", "run-path", "help"]
 _TORCHRUNS_FLAGS += ["signals-to-handle", "shutdown-timeout"]
-_SETTINGS = ["hang-timeout", "store", "cases", "checkpoint-every", "mode", "resume"]
+_SETTINGS = ["hang-timeout", "store", "cases", "checkpoint-every", "memory", "mode", "resume"]
 _OWN_FLAGS = [*_SETTINGS, "gpus", "state-dir", "requeue", "json"]
 
 
@@ -70,6 +70,7 @@ def _elastic_options(function: Callable[..., None]) -> Callable[..., None]:
 @click.option("--store", default="repair", metavar="repair|check|off", help="Whether MLFlowHandler repairs a store.")
 @click.option("--cases", default="stop", metavar="stop|skip|off", help="Stop at a bad case, or leave it out.")
 @click.option("--checkpoint-every", default="auto", metavar="S|auto|epoch", help="How often a resumable script saves.")
+@click.option("--memory", default="auto", metavar="auto|split|off", help="What may change when memory runs out.")
 @click.option("--mode", metavar="MODE", help="Make the script's DDP an AutoDDP: auto, or one of torch's modes.")
 @click.option("--resume", metavar="auto|never", help="Save the script's MONAI trainers; with auto, continue them.")
 @click.option("--requeue", is_flag=True, help=REQUEUE_HELP)

@@ -34,6 +34,10 @@ METRIC = PrivateNames("monai", "Validating with fewer cases than workers", "_buf
 SMART_CACHE = PrivateNames(
     "monai", "Resuming a SmartCacheDataset's replacements", "_start_pos", "_cache", "_fill_cache", "_compute_data_idx"
 )
+CACHE = PrivateNames(
+    "monai", "Caching only what fits in RAM", "_fill_cache", "_load_cache_item", "_replace_cache_thread"
+)
+SMART_REPLACEMENTS = PrivateNames("monai", "Caching only what fits in RAM", "_replacements", "_replace_data_idx")
 TRAINER = PrivateNames("monai", "Training a bundle on several workers", "monai.engines:SupervisedTrainer._iteration")
 ALGO = PrivateNames(
     "monai",

@@ -57,6 +57,7 @@ COLLECTIVE_HOOK = PrivateNames(
 )
 _LOADER = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 LOADER_INDICES = PrivateNames("torch", "Naming the cases of a batch", f"{_LOADER}._next_index", f"{_LOADER}._reset")
+LOADER_WORKER = PrivateNames("torch", "Loading without shared memory", "torch.utils.data._utils.worker:_worker_info")
 LATE_BINDING = PrivateNames("torch", "Putting a script that chooses no GPU on its own", "torch.cuda:_lazy_call")
 COLLECTIVE_COUNTS = PrivateNames(
     "torch",

@@ -53,11 +53,24 @@ def check_versions() -> tuple[CheckResult, ...]:
     )
 
 
-def check_memory(workers: int, root: Path = Path("/")) -> CheckResult:
+def free_memory(root: Path = Path("/")) -> tuple[int, int]:
+    """Free and total bytes of RAM, within the limit of this container or job."""
     memory = psutil.virtual_memory()
-    free, total = min([(memory.available, memory.total), *_cgroup_memory(root)])
+    return min([(memory.available, memory.total), *_cgroup_memory(root)])
+
+
+def process_limits() -> dict[str, int]:
+    """`ulimit -v` and `-d`, with which some schedulers limit a job. The keys are those of psutil's `memory_info`."""
+    if not psutil.LINUX:
+        return {}
+    kinds = {"vms": psutil.RLIMIT_AS, "data": psutil.RLIMIT_DATA}
+    return {name: limit for name, kind in kinds.items() if (limit := psutil.Process().rlimit(kind)[0]) > 0}
+
+
+def check_memory(workers: int, root: Path = Path("/")) -> CheckResult:
+    free, total = free_memory(root)
     fact = f"{size(free)} of {size(total)} of RAM is free"
-    if total < memory.total:
+    if total < psutil.virtual_memory().total:
         fact += " within the limit of this container or job"
     if free >= workers * MEMORY_PER_WORKER:
         return CheckResult("memory", "ok", f"{fact}.")

@@ -68,6 +68,8 @@ class Report:
     warnings: tuple[str, ...] = ()
     """For the closing lines, each once. Those of an earlier attempt no longer hold."""
     skipped: tuple[BadCase, ...] = ()
+    memory: tuple[str, ...] = ()
+    """What the last attempt changed to fit in memory, and what that cost."""
 
     def after(self, attempt: Attempt) -> "Report":
         """With one more attempt. Between the first and the latest few, only the verdicts are kept."""
@@ -102,7 +104,7 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         attempts = [attempt.to_dict() for attempt in self.attempts]
         skipped = [{"file": case.file, "reason": case.reason} for case in self.skipped]
-        more = {"skipped": skipped, "warnings": list(self.warnings), "attempts": attempts}
+        more = {"skipped": skipped, "warnings": list(self.warnings), "memory": list(self.memory), "attempts": attempts}
         return {"format": FORMAT, **self.attempts[-1].findings(), **more}
 
     def account(self) -> str:
@@ -126,11 +128,14 @@ class Report:
         if (more := len(self.skipped) - _SKIPPED_SHOWN) > 0:
             lines.append(f"Left out {more} more, which {self.path or 'the report'} lists.")
         lines += ["A case that was left out comes back once its file changes."] * bool(self.skipped)
+        lines += [f"Changed to fit in memory: {' '.join(self.memory)}"] * bool(self.memory)
         return "\n".join([*lines, self._ending()])
 
     @property
     def is_uneventful(self) -> bool:
-        return self.status == "finished" and len(self.attempts) == 1 and not (self.warnings or self.skipped)
+        return (
+            self.status == "finished" and len(self.attempts) == 1 and not (self.warnings or self.skipped or self.memory)
+        )
 
     def _ending(self) -> str:
         restarts = len(self.attempts) - 1

@@ -26,11 +26,12 @@ from monai_ddp_ext.events import add_first, add_last, attached, handlers_by_even
 from monai_ddp_ext.handlers.exact_validation import ExactValidation
 from monai_ddp_ext.handlers.loss_check import LossCheck
 from monai_ddp_ext.launch import heartbeat
+from monai_ddp_ext.memory.worker.trainer import in_less_memory
 from monai_ddp_ext.training import format_1
 from monai_ddp_ext.training.checkpointer import Checkpointer
 from monai_ddp_ext.training.context import WorkerContext
 from monai_ddp_ext.training.ending import Termination
-from monai_ddp_ext.training.fingerprint import changes
+from monai_ddp_ext.training.fingerprint import changes, checksum
 from monai_ddp_ext.training.trainer_fingerprint import changeable_settings, trainer_fingerprint
 
 logger = logging.getLogger(__name__)
@@ -96,6 +97,8 @@ class ResilienceHandler:
             )
         fingerprint = self._context.fingerprint | trainer_fingerprint(self._engines, objects)
         self._running.close()
+        model = checksum([fingerprint.get(part) for part in ("network", "batch size", "transforms")])
+        self._running.enter_context(in_less_memory(self._engines, model))
         self._saver = self._running.enter_context(
             Checkpointer(self._context, objects, fingerprint, attached([trainer], Metric), self._more_entries)
         )

@@ -110,6 +110,7 @@ class ResilientTrainTask(BasicTrainTask):
             tracking_uri=(store or (folder / "mlruns").as_uri()) if tracks else None,
             name=type(self).__name__,
             elsewhere='give this request another "name"',
+            model_dir=Path(self._model_dir).absolute(),
             pipeline=self._source_files(),
             job={"env": same_import_path()},
         )

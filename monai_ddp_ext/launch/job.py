@@ -41,6 +41,8 @@ class Job:
     examiner: str | None = None
     """"module:function", called first in each worker with a function that ends the worker on an error. It returns a
     function that is given the worker's error, once that has been reported, and may send notices about it."""
+    preload: str | None = None
+    """"module:function", called in each worker before any library is imported."""
     instrument: str | None = None
     """"module:function", which gives a context manager for each worker's script to run in. Unlike with `setup`, no
     library has been imported by then."""

@@ -4,11 +4,11 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from monai_ddp_ext.compat.system import why_unsupervised
 from monai_ddp_ext.devices import Placement, inventory, within_reach
@@ -22,7 +22,7 @@ from monai_ddp_ext.launch.job import Job
 from monai_ddp_ext.launch.state_dir import StateDir
 from monai_ddp_ext.launch.stopping import StopRequests
 from monai_ddp_ext.launch.unsupervised import Unsupervised
-from monai_ddp_ext.variables import EXAMINER, INSTRUMENT, SETUP, STATE_DIR, STORE_POLICY
+from monai_ddp_ext.variables import EXAMINER, INSTRUMENT, PRELOAD, SETUP, STATE_DIR, STORE_POLICY
 
 logger = logging.getLogger(__name__)
 
@@ -30,20 +30,26 @@ _WAIT_FOR_MEMORY = 30.0
 _RUN_STATUS: dict[str, Any] = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 
 
+class Restart(NamedTuple):
+    job: Job
+    message: str
+    """For the log: what is different now."""
+
+
 class RestartPolicy(Protocol):
     """Restarts that change the job. They must be finite in number, since `max_restarts` does not count them."""
 
     may_restart: bool
 
-    def after(self, verdict: Verdict | None, outcome: Outcome, job: Job) -> tuple[Verdict | None, Job | None]:
-        """Called after every attempt. Returns the verdict to report, and the job to restart with, if any."""
+    def after(self, verdict: Verdict | None, outcome: Outcome, job: Job) -> tuple[Verdict | None, Restart | None]:
+        """Called after an attempt. Returns the verdict to report, and the restart that can help, if any."""
 
     def added_to(self, report: Report) -> Report:
         """The report, with what was changed."""
 
 
 def supervise(
-    job: Job, judge: Callable[[Path, bool], Verdict | None] | None = None, policy: RestartPolicy | None = None
+    job: Job, judge: Callable[[Path, bool], Verdict | None] | None = None, policies: Sequence[RestartPolicy] = ()
 ) -> Report:
     """Run the job and write its report. A job that fails is returned; one that cannot be started raises `UsageError`.
 
@@ -58,8 +64,9 @@ def supervise(
         stop = cleanup.enter_context(StopRequests(job))
         folder = StateDir(job.state_dir)
         cleanup.callback(folder.tidy)
-        report = _attempt_until_done(job, folder, stop, policy)
-        report = policy.added_to(report) if policy else report
+        report = _attempt_until_done(job, folder, stop, policies)
+        for policy in policies:
+            report = policy.added_to(report)
         if judge and (verdict := judge(folder.path, report.status == "finished")):
             report = _with_verdict(report, verdict)
         report = _with_time_limit(report)
@@ -81,7 +88,7 @@ def _with_time_limit(report: Report) -> Report:
     return _with_verdict(report, replace(last.verdict, summary="stopped before the time limit", evidence=evidence))
 
 
-def _attempt_until_done(job: Job, folder: StateDir, stop: StopRequests, policy: RestartPolicy | None) -> Report:
+def _attempt_until_done(job: Job, folder: StateDir, stop: StopRequests, policies: Sequence[RestartPolicy]) -> Report:
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, OSError, ValueError):
             stream.flush()
@@ -93,24 +100,27 @@ def _attempt_until_done(job: Job, folder: StateDir, stop: StopRequests, policy: 
         folder.reserve_space()
         while True:
             started = time.time()
-            may_restart = restarts < job.max_restarts or bool(policy and policy.may_restart)
+            may_restart = restarts < job.max_restarts or any(policy.may_restart for policy in policies)
             outcome = agent.run(job, len(report.attempts), may_restart, stop)
             verdict = root_cause(outcome)
             if verdict and verdict.cause == "killed":
                 stop.sleep(pause_after_kill(outcome, restarts < job.max_restarts))
             if stop.signal and verdict:
                 verdict = stopped(stop.signal, outcome)
-            verdict, changed = policy.after(verdict, outcome, job) if policy else (verdict, None)
-            verdict, placement = _what_next(verdict, outcome, job.placement)
+            verdict, placement = _without_crowded_gpu(verdict, outcome, job.placement)
+            changed = None
+            for policy in policies:
+                if not (changed or (placement and restarts < job.max_restarts)):
+                    verdict, changed = policy.after(verdict, outcome, job)
             report = report.after(Attempt.of(outcome, verdict, started))
-            if changed and not (outcome.can_rendezvous_again or len(outcome.endings) == 1):
-                changed = None
-            if changed:
-                job, placement = changed, changed.placement
+            if changed and (outcome.can_rendezvous_again or len(outcome.endings) == 1):
+                job, placement = changed.job, changed.job.placement
+            elif verdict and verdict.transient and outcome.can_rendezvous_again:
+                placement = job.placement
             if verdict is None or placement is None:
                 return report
             if changed:
-                logger.warning("%s\nRestarting without the case(s) at fault.", report.account())
+                logger.warning("%s\n%s", report.account(), changed.message)
             elif verdict.status == "regrouped":
                 logger.info("%s Restarting the workers to take it in.", verdict.evidence)
             elif restarts < job.max_restarts:
@@ -136,17 +146,15 @@ def _await_memory(placement: Placement, stop: StopRequests) -> None:
         stop.sleep(0.25)
 
 
-def _what_next(
+def _without_crowded_gpu(
     verdict: Verdict | None, outcome: Outcome, placement: Placement
 ) -> tuple[Verdict | None, Placement | None]:
-    """The verdict with what the GPUs show now, and where another attempt would run, if one can help."""
-    if verdict is None:
-        return None, None
-    if verdict.cause == "gpu_out_of_memory":
+    """The verdict with what the GPUs show now, and where to try again without a GPU that another job fills."""
+    if verdict and verdict.cause == "gpu_out_of_memory":
         now = inventory()
         if gpu := retry.crowded_gpu(verdict, outcome, placement, now):
             return replace(verdict, remedy=retry.advice(gpu, now)), retry.elsewhere(gpu, verdict, outcome, placement)
-    return verdict, placement if verdict.transient and outcome.can_rendezvous_again else None
+    return verdict, None
 
 
 def environment(job: Job, folder: Path) -> dict[str, str]:
@@ -155,6 +163,8 @@ def environment(job: Job, folder: Path) -> dict[str, str]:
         env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
     if job.examiner:
         env[EXAMINER] = job.examiner
+    if job.preload:
+        env[PRELOAD] = job.preload
     if job.instrument:
         env[INSTRUMENT] = job.instrument
     if job.setup:

@@ -24,7 +24,11 @@ from monai_ddp_ext.diagnose.job.root_cause import Verdict
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.launch import Job, Report, supervise
 from monai_ddp_ext.launch.state_dir import scratch_folder
+from monai_ddp_ext.launch.supervisor import RestartPolicy
 from monai_ddp_ext.lock import locked
+from monai_ddp_ext.memory import worker as memory_worker
+from monai_ddp_ext.memory.policy import LessMemory
+from monai_ddp_ext.memory.remedies import Facts
 from monai_ddp_ext.options import Options
 from monai_ddp_ext.tracking.prepare import prepare_store
 from monai_ddp_ext.training import worker
@@ -76,6 +80,8 @@ class Training:
     own_checkpoints: OwnCheckpoints | None = None
     extra: Any = None
     """Plain values for the workers' context."""
+    model_dir: Path | None = None
+    """For what all trainings of this model share, if that is not the state folder."""
     pipeline: Sequence[str] = ()
     """The files that define the training. When one changes, cases that were left out are tried again."""
     shares_state_dir: bool = False
@@ -125,18 +131,22 @@ def run_training(training: Training) -> Result:
         if training.resumes_script:  # A split may be cut from a set of file names.
             env["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or str(context.seed)
         settings: dict[str, Any] = {**options.model_dump(include={"max_restarts", "hang_timeout"}), "env": env}
-        bad_cases = None
+        policies: list[RestartPolicy] = []
         if options.cases != "off":
-            bad_cases = BadCases(options.cases, folder, training.pipeline)
+            policies.append(bad_cases := BadCases(options.cases, folder, training.pipeline))
             env |= bad_cases.variables()
             settings["examiner"] = f"{hooks.__name__}:install"
+        if options.memory != "off":
+            policies.append(less_memory := _memory_policy(training, folder))
+            env |= less_memory.variables(env)
+            settings["preload"] = f"{memory_worker.__name__}:install"
         job = Job(argv, training.placement, folder, **{**training.job, **settings})
         if own := training.own_checkpoints:
             record = TrainingRecord.read(context.state_dir)
             own.on_start(context.resume_or_clear(training.fingerprint, lambda: _saved_by_script(record)))
 
         endings: dict[str, str] = {}
-        report = supervise(job, partial(_judge, training, context, endings), bad_cases)
+        report = supervise(job, partial(_judge, training, context, endings), policies)
         if folder and training.resumes_script and report.status == "finished":
             ScriptRecord.remove(folder)
         if report.status != "finished" or value is None:
@@ -144,6 +154,12 @@ def run_training(training: Training) -> Result:
         for name in endings:  # The checkpoints have served. A script's are the user's to keep.
             Checkpoints(Path(name)).retire(is_complete=True)
         return Result(report, pickle.loads(value.read_bytes()) if value.exists() else None)
+
+
+def _memory_policy(training: Training, folder: Path | None) -> LessMemory:
+    is_saved = callable(training.main) or training.resumes_script or training.own_checkpoints is not None
+    assumed = Facts(loader_workers=2 if training.own_checkpoints else 0)
+    return LessMemory(training.options.memory, training.placement, training.model_dir or folder, is_saved, assumed)
 
 
 def _script_seed(folder: Path, training: Training, seed: int | None) -> int:

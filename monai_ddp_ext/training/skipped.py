@@ -13,6 +13,7 @@ from monai_ddp_ext.diagnose.job.bad_cases import BadCase, bad_cases, naming_case
 from monai_ddp_ext.diagnose.job.records import Outcome
 from monai_ddp_ext.diagnose.job.root_cause import Verdict
 from monai_ddp_ext.launch import Job, Report
+from monai_ddp_ext.launch.supervisor import Restart
 from monai_ddp_ext.options import CasePolicy
 from monai_ddp_ext.training.fingerprint import checksum
 from monai_ddp_ext.variables import SKIPPED, SKIPPED_NAMES
@@ -49,8 +50,8 @@ class BadCases:
         names = "; ".join(map(str, self._signatures))[:_LONGEST_TAG]
         return {SKIPPED: " ".join(case_key(case.files) for case in self._signatures), SKIPPED_NAMES: names}
 
-    def after(self, verdict: Verdict | None, outcome: Outcome, job: Job) -> tuple[Verdict | None, Job | None]:
-        """The verdict with its cases, and the job to restart with, if leaving them out can help."""
+    def after(self, verdict: Verdict | None, outcome: Outcome, job: Job) -> tuple[Verdict | None, Restart | None]:
+        """The verdict with its cases, and a restart, if leaving them out can help."""
         sent = [notice for record in outcome.records for notice in record.notices]
         self._left_out.update(key for notice in sent for key in notice.get("left_out", ()))
         self._total = max([self._total, *(notice.get("cases_seen", 0) for notice in sent)])
@@ -83,7 +84,8 @@ class BadCases:
         self._left_out.update(new)
         self._signatures |= {case: self._signature(case) for case in new.values()}
         self._write()
-        return verdict, replace(job, env={**job.env, **self.variables()})
+        without = replace(job, env={**job.env, **self.variables()})
+        return verdict, Restart(without, "Restarting without the case(s) at fault.")
 
     def skipped(self) -> list[BadCase]:
         return [case for case in self._signatures if case_key(case.files) in self._left_out]

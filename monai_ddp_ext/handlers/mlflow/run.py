@@ -15,6 +15,7 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from monai_ddp_ext import notices
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.handlers.mlflow.system import SystemSampler
 from monai_ddp_ext.handlers.mlflow.values import MAX_ELEMENTS, Number, metric_key, numbers, whole_step
@@ -75,6 +76,7 @@ class SharedRun:
         self._early: list[Entry] = []
         self._early_points: list[Entry] = []
         self._params: set[str] = set()
+        self._tags: dict[str, str] = {}
         self._repeats: Counter[tuple[str, int]] = Counter()
         self._warned: set[str] = set()
         self._sampling: tuple[float, int] | None = None
@@ -138,6 +140,9 @@ class SharedRun:
                     repeat = self._repeats[key, step]
                     self._repeats[key, step] += 1
                 found.append((key, number, repeat))
+        if notices.tags != self._tags:
+            self._tags = dict(notices.tags)
+            self.log(Batch(tags=self._tags))
         entry = partial(_add_points, found, now(), step)
         if self._writer:
             self._writer.put(entry)

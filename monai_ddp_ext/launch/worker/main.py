@@ -21,7 +21,7 @@ from monai_ddp_ext import notices
 from monai_ddp_ext.after_import import after_import
 from monai_ddp_ext.launch import protocol
 from monai_ddp_ext.launch.worker import garbage, heartbeat, stack_reporter, time_limit
-from monai_ddp_ext.variables import DEVICE, EXAMINER, INSTRUMENT, SEED, SETUP
+from monai_ddp_ext.variables import DEVICE, EXAMINER, INSTRUMENT, PRELOAD, SEED, SETUP
 
 
 def main() -> None:
@@ -58,6 +58,8 @@ def main() -> None:
     garbage.install()
     if examiner := os.environ.pop(EXAMINER, None):
         examine = pkgutil.resolve_name(examiner)(fail)
+    if preload := os.environ.pop(PRELOAD, None):
+        pkgutil.resolve_name(preload)()
     instrument = os.environ.pop(INSTRUMENT, None)
     try:
         with pkgutil.resolve_name(instrument)() if instrument else nullcontext():

@@ -64,7 +64,7 @@ PATCHES = {
         "memory/test_cache.py::test_a_cache_that_is_cut_gives_the_same_cases",
     ),
     "smaller_loaders": Patch(
-        "torch.utils.data.DataLoader.__iter__",
+        "torch.utils.data.DataLoader.__iter__, and get_worker_info while a batch is collated",
         "A template does not hand us its loaders, and they always pass batches through shared memory.",
         "memory/test_limits.py::test_a_small_dev_shm",
     ),

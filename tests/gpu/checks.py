@@ -118,6 +118,26 @@ def out_of_memory(job):
     return f"{cause} on rank 1, not restarted"
 
 
+def less_memory(job):
+    """On one rank, since each process has its own cap."""
+
+    def train(state, *arguments):
+        flags = [f"--gpus={0 if job.on_gpu else 'cpu'}", "--resume=auto", "--memory=split", f"--state-dir={state}"]
+        job.python("monai_ddp_ext", "run", *flags, "-m", "tests.gpu.workers.less_memory", *arguments)
+        report = job.read(f"{state}/report.json")
+        expect(report["status"] == "finished", f"{report['cause']}: {report['evidence']}")
+        return report, job.read("result.json")
+
+    (_, free), (report, capped) = train("free", 4), train("capped", 4, 8)
+    used = job.read("capped/memory.json")["remedies"]
+    missing = [name for name in _REMEDIES if not used[name]]
+    expect(not missing, f"it fitted without {', '.join(missing)}")
+    error = max(abs(one - other) for one, other in zip(free["weights"], capped["weights"], strict=True))
+    expect(error < 1e-4, f"the weights differ by {error:.0e} from those without a cap")
+    expect(abs(free["dice"] - capped["dice"]) < 1e-3, f"the Dice is {capped['dice']}, and {free['dice']} without a cap")
+    return f"{len(_REMEDIES)} remedies in {len(report['attempts']) - 1} restarts; weights within {error:.0e}"
+
+
 def cost(job):
     """Reported, never judged: the machine may be busy."""
     first, _ = job.results(job.run("cost"))
@@ -168,6 +188,7 @@ def _hang(job, fault, ranks):
     return f"hang, {who} named; ended after {seconds:.0f} s with a timeout of {HANG_TIMEOUT}"
 
 
+_REMEDIES = ("expandable_segments", "activations_in_ram", "samples", "windows", "validate_on_cpu")
 _NO_AMP = "float32, since MONAI's AMP needs CUDA"
 _BATCH_NORM = "a batch norm of our own over all_reduce"
 # The faults come late, in case one leaves the GPU unusable. `doctor` then shows whether it did.
@@ -181,6 +202,7 @@ CHECKS = (
     Check("bundle", bundle, 80, _NO_AMP),
     Check("label", label, 80, _NO_AMP),
     Check("cost", cost, 70, "a small patch; resident memory"),
+    Check("less_memory", less_memory, 150, "a device in host memory, with a cap"),
     Check("assertion", assertion, 45, "an IndexError"),
     Check("out_of_memory", out_of_memory, 45, "main memory"),
     Check("wedge", wedge, 60, "a busy loop, and a made-up NCCL status"),

@@ -55,7 +55,7 @@ class Driver:
     """A subclass has `train(store)`, and the paths `state_dir` and `mlruns`. All its files are under `work`."""
 
     workers = 1
-    cases = checkpoint_every = None  # these settings, if not the default
+    cases = checkpoint_every = memory = None  # these settings, if not the default
     score = "val_mean_dice"  # in MLflow
 
     def __init__(self, folder):
@@ -95,7 +95,7 @@ class Driver:
         shutil.rmtree(old)
 
     def _settings(self):
-        return {name: str(value) for name in ("cases", "checkpoint_every") if (value := getattr(self, name))}
+        return {name: str(value) for name in ("cases", "checkpoint_every", "memory") if (value := getattr(self, name))}
 
     def _flags(self):
         return [word for name, value in self._settings().items() for word in (f"--{name}", value)]
@@ -229,7 +229,8 @@ class Auto3DSeg(Driver):
         return only
 
     def train(self, store):
-        self.saved_algo()["algo_instance"].train({"ddp_ext.store": store, "ddp_ext.cases": self.cases})
+        settings = {"store": store, "cases": self.cases, "memory": self.memory}
+        self.saved_algo()["algo_instance"].train({f"ddp_ext.{name}": value for name, value in settings.items()})
 
     def move_cases(self):
         super().move_cases()

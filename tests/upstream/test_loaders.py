@@ -33,3 +33,22 @@ def test_a_smart_cache_counts_from_its_start_pos():
     dataset.update_cache()
     assert list(dataset) == [4, 5]
     dataset.shutdown()
+
+
+def test_a_cache_loads_through_load_cache_item():
+    class Doubling(SmartCacheDataset):
+        def _load_cache_item(self, index):
+            return 2 * index
+
+    dataset = Doubling(list(range(6)), [], 0.5, cache_num=2, shuffle=False, progress=False)
+    assert dataset._fill_cache([4, 5]) == [8, 10] and dataset._replace_data_idx == [2]
+    dataset._replace_cache_thread(0)
+    assert dataset._replacements == [4]
+
+
+def test_batches_are_stacked_in_shared_memory_only_with_worker_info(monkeypatch):
+    from torch.utils.data._utils import worker
+
+    assert not torch.utils.data.default_collate([torch.ones(2)]).is_shared()
+    monkeypatch.setattr(worker, "_worker_info", object())
+    assert torch.utils.data.default_collate([torch.ones(2)]).is_shared()

@@ -46,11 +46,16 @@ class _ThroughPipe:
     def __call__(self, items: Any) -> Any:
         if os.getpid() == self._parent:
             return self._collate(items)
-        info, worker._worker_info = worker._worker_info, None  # Or torch would stack them in shared memory.
+        info = worker._worker_info
+        _set_worker_info(None)  # Or torch would stack them in shared memory.
         try:
             return _Pickled(pickle.dumps(self._collate(items), pickle.HIGHEST_PROTOCOL))
         finally:
-            worker._worker_info = info
+            _set_worker_info(info)
+
+
+def _set_worker_info(info: Any) -> None:
+    patches.install("smaller_loaders", setattr, worker, "_worker_info", info)
 
 
 class _Pickled:

@@ -63,6 +63,11 @@ PATCHES = {
         "They know nothing of the RAM that is free, and an app, a config or a template builds its own.",
         "memory/test_cache.py::test_a_cache_that_is_cut_gives_the_same_cases",
     ),
+    "lost_batches": Patch(
+        "multiprocessing's Queue._on_queue_feeder_error, and sys.excepthook",
+        "A loader's worker that runs out of open files or shared memory drops the batch, and the training hangs.",
+        "memory/test_limits.py::test_a_low_hard_limit_on_open_files",
+    ),
     "smaller_loaders": Patch(
         "torch.utils.data.DataLoader.__iter__, and get_worker_info while a batch is collated",
         "A template does not hand us its loaders, and they always pass batches through shared memory.",

@@ -18,8 +18,8 @@ def algos(
     Args:
         templates_dir: the folder that holds the templates, such as `algorithm_templates`.
         names: the templates to use. By default, all.
-        settings: `gpus`, `workers`, `mode`, `store`, `resume`, `cases`, `max_restarts` and `hang_timeout`. They
-            are saved with each algo.
+        settings: `gpus`, `workers`, `mode`, `store`, `resume`, `cases`, `memory`, `max_restarts` and `hang_timeout`.
+            They are saved with each algo.
 
     Example::
 

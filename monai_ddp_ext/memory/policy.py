@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_ddp_ext.devices import Placement
+from monai_ddp_ext.diagnose.causes import classify
 from monai_ddp_ext.diagnose.job.records import Outcome, WorkerRecord
 from monai_ddp_ext.diagnose.job.root_cause import Verdict
 from monai_ddp_ext.diagnose.preflight import free_memory, process_limits, size
@@ -58,6 +59,7 @@ class LessMemory:
         self._learn(verdict, outcome)
         if verdict is None or verdict.status != "failed":
             return verdict, None
+        verdict = _with_lost_batch(verdict, outcome)
         now, culprit, cause = self._spec.remedies, outcome.record(verdict.rank), verdict.cause
         facts = self._facts(verdict, outcome, job)
         if cause == _GPU:
@@ -123,6 +125,14 @@ class LessMemory:
 
 def _sent(record: WorkerRecord | None, key: str) -> list[Any]:
     return [notice[key] for notice in record.notices if key in notice] if record else []
+
+
+def _with_lost_batch(verdict: Verdict, outcome: Outcome) -> Verdict:
+    """The worker's own error only says that its loader's worker has died."""
+    if lost := _sent(outcome.record(verdict.rank), "lost_batch"):
+        evidence = f"A data loader's worker could not pass a batch on: {lost[0]}"
+        return Verdict.of(classify(lost[0]) or "exception", verdict.rank, evidence)
+    return verdict
 
 
 def _allocator_conf(env: Mapping[str, str]) -> tuple[str, str]:

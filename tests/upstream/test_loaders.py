@@ -1,5 +1,8 @@
 """What naming a failing case relies on."""
 
+import multiprocessing.queues
+import queue
+
 import pytest
 import torch
 from monai.data import SmartCacheDataset
@@ -52,3 +55,10 @@ def test_batches_are_stacked_in_shared_memory_only_with_worker_info(monkeypatch)
     assert not torch.utils.data.default_collate([torch.ones(2)]).is_shared()
     monkeypatch.setattr(worker, "_worker_info", object())
     assert torch.utils.data.default_collate([torch.ones(2)]).is_shared()
+
+
+def test_what_a_queue_cannot_send_goes_to_on_queue_feeder_error(monkeypatch):
+    dropped = queue.Queue()
+    monkeypatch.setattr(multiprocessing.queues.Queue, "_on_queue_feeder_error", lambda *args: dropped.put(args[-1]))
+    multiprocessing.Queue().put(item := lambda: None)
+    assert dropped.get(timeout=30) is item

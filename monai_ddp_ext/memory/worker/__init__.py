@@ -8,7 +8,7 @@ from typing import Any
 
 from monai_ddp_ext.after_import import after_import
 from monai_ddp_ext.memory.remedies import Spec
-from monai_ddp_ext.memory.worker import current
+from monai_ddp_ext.memory.worker import current, lost_batches
 from monai_ddp_ext.variables import MEMORY
 
 
@@ -19,6 +19,7 @@ def install() -> None:
     if os.environ["RANK"] == "0":
         current.note(remedies.sentences())
     after_import("monai.data.dataset", lambda module: _module("cache").install(module))
+    after_import("multiprocessing.queues", lost_batches.install)
     if remedies.ram_share < 1 or remedies.pipes or remedies.no_loader_workers:
         after_import("torch", lambda _: _module("loaders").install())
 

@@ -72,6 +72,12 @@ _CAUSES = (
         "loader's num_workers.",
     ),
     Cause(
+        "open_files",
+        "a process ran out of file descriptors",
+        "Raise the limit on open files (ulimit -n 65536; docker run --ulimit nofile=65536), lower the data loader's "
+        "num_workers, or call torch.multiprocessing.set_sharing_strategy('file_system').",
+    ),
+    Cause(
         "port_in_use",
         "the port on which the workers meet is taken",
         "Choose another --master-port, or leave it out with `monai-ddp run`, which picks a free one. A worker left "
@@ -166,6 +172,12 @@ _CAUSES = (
         "Run `monai-ddp doctor`, then train with NCCL_DEBUG=INFO. On one machine try NCCL_P2P_DISABLE=1; on several, "
         "check the master address and the firewall, and set NCCL_SOCKET_IFNAME.",
         transient=True,
+    ),
+    Cause(
+        "collective_mismatch",
+        "the workers made different collective calls",
+        "Every worker must make the same collective calls in the same order. Build and attach a handler or metric "
+        "that communicates on every rank, not under `if rank == 0`.",
     ),
     Cause(
         "hang",

@@ -342,6 +342,9 @@ LOGS = {
     "empty": ("", "unknown", None),
     **{
         f"closing lines for {cause}": (closing_lines(cause), cause, 1)
-        for cause in ("bad_case", "label_out_of_range", "transform_failed", "shape_mismatch")
+        for cause in (
+            *("bad_case", "label_out_of_range", "transform_failed", "shape_mismatch"),
+            *("open_files", "collective_mismatch"),
+        )
     },
 }

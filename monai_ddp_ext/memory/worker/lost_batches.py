@@ -31,6 +31,6 @@ def _end_loader_worker(error: BaseException) -> None:
     data = sys.modules.get("torch.utils.data")
     if data and data.get_worker_info() and sys.modules["multiprocessing"].parent_process():
         text = "".join(traceback.format_exception_only(error)).strip()
-        print(f"A data loader's worker could not pass a batch on: {text}", file=sys.stderr, flush=True)
         notices.send(lost_batch=text)
+        os.write(2, f"A data loader's worker could not pass a batch on: {text}\n".encode(errors="replace"))
         os._exit(1)

@@ -14,7 +14,7 @@ _TISSUES = ListedColormap(["#00000000", "#e69f00", "#56b4e9"])
 
 
 def draw(
-    path: Path, volumes: Sequence[np.ndarray], run: Run, restarts: Sequence[int], title: str, footnote: str
+    path: Path, volumes: Sequence[np.ndarray], run: Run, restarts: Sequence[float], title: str, footnote: str
 ) -> None:
     """`volumes` are the image, its label and the prediction. `restarts` are the epochs that training went on from."""
     figure = Figure(figsize=(10, 7.2), layout="constrained")

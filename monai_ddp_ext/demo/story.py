@@ -19,6 +19,7 @@ MODEL = "brain_tissue"
 EPOCHS = 15
 KILL_IN_EPOCH = 6
 _WORTH_SHOWING = re.compile(r"\(monai_ddp_ext[\w.:]*\) - (?!.*Using Device|New Model)(.*)")
+_RESUMED = re.compile(r"Resuming after (?:step (\d+) of (\d+) in )?epoch ([1-9]\d*)")
 _VALIDATED = re.compile(r"Epoch\[(\d+)\] Metrics -- val_mean_dice: ([\d.]+)")
 
 
@@ -61,7 +62,8 @@ def run_demo(out: Path, studies: Path | None, say: Callable[[str], None]) -> Non
         label = studies / "labels" / "final" / (name + case["labels"]["final"]["ext"])
         prediction = work / f"prediction{case['image']['ext']}"
         server.infer(MODEL, name, prediction)
-        restarts = [int(epoch) for epoch in re.findall(r"Resuming after epoch ([1-9]\d*)", server.output())]
+        resumes = _RESUMED.findall(server.output())
+        restarts = [int(epoch) - (1 - int(step) / int(steps) if step else 0) for step, steps, epoch in resumes]
 
     uri = history.store_uri(folder)
     old, new = history.read_runs(uri)

@@ -30,7 +30,7 @@ class Launched(Exception):
 def job_of(monkeypatch):
     """The job that a training would start. The parent dies there, as if it had been killed."""
 
-    def supervise(job, judge):
+    def supervise(job, *_):
         raise Launched(job)
 
     def launch(algo, params=None, device_setting=None):

@@ -23,7 +23,7 @@ def test_the_demo_learns_past_a_damaged_store_and_a_killed_worker(tmp_path, stac
         ["monai-ddp", "demo", *arguments], cwd=tmp_path, env=stack_env, capture_output=True, text=True
     )
     assert demo.returncode == 0, demo.stdout + demo.stderr
-    assert "Resuming after epoch" in demo.stdout
+    assert "Resuming after" in demo.stdout
     assert ("left out: icbm_00_copy.nii.gz, since LoadImaged cannot read" in demo.stdout) is not bool(arguments)
     assert (tmp_path / "demo" / "demo.png").read_bytes().startswith(b"\x89PNG")
 

@@ -1,5 +1,6 @@
 """What a Label training must do where there is no supervisor. Also a script, which Windows' Python runs."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -23,7 +24,9 @@ def fail_and_resume(server):
     assert server.report("two")["cause"] == "killed" and "Resuming after epoch 1 of 3" in server.output()
 
     assert server.trained("two", **REQUEST)["epoch"] == 3
-    assert server.report("two")["status"] == "finished" and "Resuming after epoch 2 of 3" in server.output()
+    assert server.report("two")["status"] == "finished"
+    # If validations are slow, it was also saved just before that one.
+    assert re.search(r"Resuming after (epoch 2|step \d+ of \d+ in epoch 3) of 3", server.output())
     assert server.output().count("without supervision") == 2, "once in the training's process, once in the server's"
     old, new = server.runs("two")
     assert (len(old.curves["train_mean_dice"]), new.status) == (5, "FINISHED")

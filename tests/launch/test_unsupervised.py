@@ -22,6 +22,7 @@ def unsupervised(monkeypatch):
     monkeypatch.setenv(SUPERVISION, " Off")
 
 
+@pytest.mark.extended
 def test_a_label_training_is_repaired_explained_and_resumed(tmp_path):
     with TinyServer(tmp_path) as server:
         fail_and_resume(server)

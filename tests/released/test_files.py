@@ -8,15 +8,20 @@ from click.testing import CliRunner
 from ignite.engine import Engine
 
 from monai_ddp_ext import AutoDDP
+from monai_ddp_ext.checkpoint.position import ResumableBatches
 from monai_ddp_ext.cli import main
 from monai_ddp_ext.demo.history import read_runs
 from monai_ddp_ext.handlers import MLFlowHandler
 from monai_ddp_ext.tracking import restore_store
+from monai_ddp_ext.training.checkpointer import Checkpointer
 from tests.released import plain
 from tests.released.restoring import FILES, copy, read, rewrite_paths
 
 
-def test_an_unfinished_training_ends_as_an_unbroken_one_did(tmp_path):
+def test_an_unfinished_training_ends_as_an_unbroken_one_did(tmp_path, monkeypatch):
+    # That release seeded each epoch, and not each step and batch, so it drew other numbers from the same seed.
+    monkeypatch.setattr(Checkpointer, "before_step", lambda _: None)
+    monkeypatch.setattr(ResumableBatches, "of", lambda _: None)
     epochs, weights = plain.train(copy("handler_unfinished", tmp_path))
     assert epochs == [3, 4]
     assert weights == pytest.approx(read("unbroken_weights"), abs=1e-5)  # Another CPU may round differently.

@@ -35,7 +35,14 @@ CHECKED = {part for table in TABLES for name in table.names for part in re.split
 HARMLESS = {"_ddp_params_and_buffers_to_ignore", "_in_backward_optimizers", "_use_python_reducer", "_timeout"}
 HARMLESS |= {"_register_builtin_comm_hook", "_register_buffer_comm_hook", "_set_static_graph", "_get_ddp_logging_data"}
 HARMLESS |= {"_state_dict_all_req_keys", "_dataset", "_distributed_c10d", "_dump_nccl_trace_json"}
-PYTHONS = {"_args", "_target", "_current_frames", "_current_exceptions", "_run_module_as_main", "_on_queue_feeder_error"}
+PYTHONS = {
+    "_args",
+    "_target",
+    "_current_frames",
+    "_current_exceptions",
+    "_run_module_as_main",
+    "_on_queue_feeder_error",
+}
 NOT_FOREIGN = {"_exit", "_make", "_ddp_ext_protected"}  # public in Python despite their names, or ours
 
 

@@ -1,6 +1,7 @@
 """Small real files for the tests, and the command's report."""
 
 import json
+import locale
 from pathlib import Path
 
 import nibabel as nib
@@ -42,6 +43,7 @@ def save_series(source, folder):
     writer.KeepOriginalImageUIDOn()
     writer.SetImageIO("GDCMImageIO")
     folder.mkdir()
+    before = locale.setlocale(locale.LC_ALL)
     direction = np.reshape(volume.GetDirection(), (3, 3))
     for index in range(volume.GetDepth()):
         piece = volume[:, :, index]
@@ -57,6 +59,7 @@ def save_series(source, folder):
             piece.SetMetaData(tag, value)
         writer.SetFileName(str(folder / f"IM{index}"))
         writer.Execute(piece)
+    locale.setlocale(locale.LC_ALL, before)  # GDCM's writer leaves it at "C", in which Python reads files as ASCII.
     return str(folder)
 
 

@@ -43,7 +43,7 @@ PYTHONS = {
     "_run_module_as_main",
     "_on_queue_feeder_error",
 }
-NOT_FOREIGN = {"_exit", "_make", "_ddp_ext_protected"}  # public in Python despite their names, or ours
+NOT_FOREIGN = {"_exit", "_fields", "_make", "_ddp_ext_protected"}  # public in Python despite their names, or ours
 
 
 def foreign_names():

@@ -10,6 +10,7 @@ EXAMINER = "MONAI_DDP_EXAMINER"  # "module:function", which looks into the scrip
 PRELOAD = "MONAI_DDP_PRELOAD"  # "module:function", to call before any library is imported
 INSTRUMENT = "MONAI_DDP_INSTRUMENT"  # "module:function", which gives a context manager for the script
 STATE_DIR = "MONAI_DDP_STATE_DIR"
+STATUS = "MONAI_DDP_STATUS"  # the port for messages on progress, and the token that they carry
 DEVICE = "MONAI_DDP_DEVICE"
 BACKEND = "MONAI_DDP_BACKEND"
 # Without supervision: the file that takes the place of the socket, and the process that the worker must not outlive.

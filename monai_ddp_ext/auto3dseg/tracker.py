@@ -16,6 +16,7 @@ from mlflow.tracking import fluent
 from monai_ddp_ext import patches
 from monai_ddp_ext.handlers.mlflow.run import Destination, SharedRun, shared_run
 from monai_ddp_ext.options import StorePolicy
+from monai_ddp_ext.status import progress
 from monai_ddp_ext.tracking.prepare import prepare_store
 from monai_ddp_ext.tracking.writer.client import delivering
 from monai_ddp_ext.tracking.writer.spool import Batch
@@ -24,6 +25,7 @@ from monai_ddp_ext.tracking.writer.upload import brief
 
 logger = logging.getLogger(__name__)
 
+_SCORE = "val/acc"  # in every stock template
 REPLACED = ("set_tracking_uri", "set_experiment", "start_run", "end_run")
 BUFFERED = ("log_metric", "log_metrics", "log_param", "log_params", "set_tag", "set_tags")
 
@@ -132,6 +134,8 @@ class _Calls:
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None, *_: Any, **__: Any) -> None:
         self._run.log_metrics(metrics, step)
+        if _SCORE in metrics:
+            progress.score(_SCORE, metrics[_SCORE])
 
     def log_param(self, key: str, value: Any, *_: Any, **__: Any) -> Any:
         self.log_params({key: value})

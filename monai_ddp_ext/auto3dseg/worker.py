@@ -19,6 +19,7 @@ from monai_ddp_ext.auto3dseg.distribution import take_over_distribution
 from monai_ddp_ext.auto3dseg.fingerprint import configs_fingerprint
 from monai_ddp_ext.auto3dseg.heartbeat import Heartbeat
 from monai_ddp_ext.auto3dseg.inversion import invert_geometry_only
+from monai_ddp_ext.auto3dseg.loop import Loop
 from monai_ddp_ext.auto3dseg.nan import NanWatch
 from monai_ddp_ext.auto3dseg.optimizers import Optimizers
 from monai_ddp_ext.auto3dseg.restart import Restart, can_continue_from, plan_restart, with_settings
@@ -28,6 +29,7 @@ from monai_ddp_ext.auto3dseg.tracker import Tracker
 from monai_ddp_ext.data.check import warn_of_cases
 from monai_ddp_ext.data.skipping import without_skipped
 from monai_ddp_ext.devices import worker_device
+from monai_ddp_ext.status import progress
 from monai_ddp_ext.training.context import WorkerContext
 from monai_ddp_ext.training.record import TrainingRecord
 
@@ -76,13 +78,15 @@ def prepare() -> None:
         record.run = tracker.state()
         record.fingerprint |= configs_fingerprint(folder)
         record.write(state_dir)
+        progress.saved(name)
         if can_continue_from(config, path, content):
             snapshots.save(content, path.stat().st_size, lambda: {**optimizers.state(), "run": record.run})
 
     if rank == 0:
         best.watch()
     take_over_distribution(device, options.mode, tracker.tag)
-    save = _atomic_save(Heartbeat(), NanWatch() if rank == 0 else None, recording)
+    heartbeat = Heartbeat(Loop(folder, config, continues=restart.epoch is not None).after_step)
+    save = _atomic_save(heartbeat, NanWatch() if rank == 0 else None, recording)
     show_to(folder, torch_views(device, int(os.environ["WORLD_SIZE"]), context.extra["memory"], save))
     invert_geometry_only()
 

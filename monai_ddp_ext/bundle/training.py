@@ -30,6 +30,8 @@ class Addition:
     on_trainer: Callable[[Any, WorkerContext], None] | None = None
     """Called in each worker with each trainer, once that is instrumented."""
     fingerprint: Fingerprint = field(default_factory=dict)
+    details: Callable[[], Mapping[str, Any]] = dict
+    """Gives more entries for the status."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,8 @@ class BundleTraining:
         placement = within_reach(placement)
         if placement.workers > 1:
             shape.check_divisible(self.config)
-        main, job = partial(_work, self.arguments, addition or Addition()), {"env": env or {}}
+        addition = addition or Addition()
+        main, job = partial(_work, self.arguments, addition), {"env": env or {}, "details": addition.details}
         scripts = shape.bundle_folder(Path(self.arguments.files[0]).parent).glob("scripts/**/*.py")
         files = [*self.arguments.files, *map(str, scripts)]
         training = Training(

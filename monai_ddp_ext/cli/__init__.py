@@ -8,7 +8,7 @@ import click
 from monai_ddp_ext import __version__
 from monai_ddp_ext.errors import DDPExtError, UsageError
 
-COMMANDS = ("bundle", "cases", "demo", "doctor", "explain", "inspect", "label", "mlflow", "models", "run")
+COMMANDS = ("bundle", "cases", "demo", "doctor", "explain", "inspect", "label", "mlflow", "models", "run", "status")
 
 
 class _Commands(click.Group):

@@ -9,7 +9,8 @@ from typing import Any
 import click
 
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.label.apps import find_app, wrapped_by
+from monai_ddp_ext.label.apps import find_app
+from monai_ddp_ext.label.wrapped import wrapped_by
 from monai_ddp_ext.publishing import restore as restoring
 from monai_ddp_ext.publishing.catalog import choose_model, find_models
 from monai_ddp_ext.publishing.index import FORMAT

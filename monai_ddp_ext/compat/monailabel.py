@@ -17,4 +17,5 @@ BUNDLE_TASK = PrivateNames(
 )
 PUBLISHER = PrivateNames("monailabel", "Safe publishing", "_publish_path", "_stats_path")
 INFERS = PrivateNames("monailabel", "Finding the pretrained file that an app serves", "_infers")
+PAGES = PrivateNames("monailabel", "Serving a training's progress", "_trainers")
 APP = PrivateNames("monailabel", "Inspecting an app", "_trainers")

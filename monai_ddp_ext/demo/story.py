@@ -76,6 +76,7 @@ def run_demo(out: Path, studies: Path | None, say: Callable[[str], None]) -> Non
     picture.draw(out / "demo.png", volumes, new, restarts, title, footnote)
     say(f"Validation Dice: {dice:.3f}. {'' if own_cases else cases.CAVEAT}")
     say(f"The picture: {out / 'demo.png'}")
+    say(f"The training's page: {(folder / PAGE_FILE).absolute().as_uri()}")
 
 
 class _Watcher:

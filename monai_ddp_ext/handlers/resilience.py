@@ -25,6 +25,7 @@ from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.events import add_first, add_last, attached, handlers_by_event
 from monai_ddp_ext.handlers.exact_validation import ExactValidation
 from monai_ddp_ext.handlers.loss_check import LossCheck
+from monai_ddp_ext.handlers.progress import attach_progress, loss_in
 from monai_ddp_ext.launch import heartbeat
 from monai_ddp_ext.memory.worker.trainer import in_less_memory
 from monai_ddp_ext.training import format_1
@@ -103,6 +104,7 @@ class ResilienceHandler:
             Checkpointer(self._context, objects, fingerprint, attached([trainer], Metric), self._more_entries)
         )
         self._saver.before_stop = self._before_stop
+        self._saver.read_loss = lambda may_wait: loss_in(trainer.state.output, may_wait)
         self._saver.find(format_1.signature(self._engines, objects))
         for saver in guard_savers(self._engines, self._saver.files, lambda: self._saver.refuse_nan()):
             if collectives.rank() == 0:
@@ -128,6 +130,7 @@ class ResilienceHandler:
         may_stop_midway = attached([trainer], TimeLimit) or not all(handler.epoch_level for handler in midway)
         if any(collectives.all_gather_object(bool(may_stop_midway))):
             trainer.add_event_handler(Events.ITERATION_COMPLETED, self._termination.agree)
+        attach_progress(trainer, self._engines[1:])
         if self._context.options.cases != "off":
             LossCheck(lambda: self._saver.nan).attach(trainer)
         add_first(trainer, Events.ITERATION_STARTED, lambda: self._saver.before_step())

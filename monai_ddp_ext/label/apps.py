@@ -1,24 +1,19 @@
 """Finding and loading the app that the wrapper runs."""
 
-import json
 import logging
 import os
 import shutil
 import site
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from monai_ddp_ext.atomic import write_json
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.label import require_monailabel
 from monai_ddp_ext.options import clean, suggest
 
 logger = logging.getLogger(__name__)
-
-_WRAPPED = Path("model", "wrapped_apps.json")
 
 
 def find_app(name: str) -> Path:
@@ -34,22 +29,6 @@ def find_app(name: str) -> Path:
         f"The app folder '{folder.absolute()}' {problem}.{suggest(clean(name), samples)} "
         f"Give an app's folder, or one of the installed sample apps: {', '.join(samples) or 'none found'}."
     )
-
-
-def remember_wrapped(wrapper: Path, app: Path) -> None:
-    """So that `monai-ddp models` can be given the wrapper. A wrapper may be read-only."""
-    if app not in (known := wrapped_by(wrapper)):
-        with suppress(OSError):
-            (wrapper / _WRAPPED).parent.mkdir(exist_ok=True)
-            write_json(wrapper / _WRAPPED, {"format": 1, "apps": [str(each) for each in (*known, app)]})
-
-
-def wrapped_by(wrapper: Path) -> list[Path]:
-    """The folders of the apps that this wrapper has run."""
-    try:
-        return list(map(Path, json.loads((wrapper / _WRAPPED).read_bytes())["apps"]))
-    except (OSError, ValueError, TypeError, KeyError):
-        return []
 
 
 def _sample_apps() -> dict[str, Path]:

@@ -19,9 +19,11 @@ from monai_ddp_ext.compat import monailabel as label_compat
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.label.conf import parse_switch
 from monai_ddp_ext.label.host import reporting_failure
+from monai_ddp_ext.label.progress import with_progress
 from monai_ddp_ext.label.publishing import close_round, loads_strictly, recorded_settings
 from monai_ddp_ext.label.request import PLACEMENT, checked_numbers, fit_to_cases, place
 from monai_ddp_ext.options import LABEL_ONLY, Options
+from monai_ddp_ext.publishing.overview import overview
 from monai_ddp_ext.publishing.publisher import Publisher
 from monai_ddp_ext.publishing.round import Round
 from monai_ddp_ext.publishing.split import stable_split
@@ -58,6 +60,12 @@ class ResilientBundleTask(BundleTrainTask):
                 return {**reply, **more} if more else reply
             finally:
                 sys.path[:] = path
+
+    def stats(self) -> dict[str, Any]:
+        return with_progress(self, super().stats())
+
+    def _ddp_folder(self) -> Path:
+        return Path(self.bundle_path)
 
     def _displayed_defaults(self) -> dict[str, Any]:
         """The stock method takes it for granted that a request repeats every one of the bundle's own options."""
@@ -112,7 +120,9 @@ class ResilientBundleTask(BundleTrainTask):
             settings=recorded_settings(request),
             strict=loads_strictly(served),
         )
-        addition = Addition(partial(_publish_safely, round_), round_.fingerprint(request["pretrained"]))
+        addition = Addition(
+            partial(_publish_safely, round_), round_.fingerprint(request["pretrained"]), partial(overview, round_.store)
+        )
         report = training.run(placement, "train a copy of the bundle", env, addition)
         request[_REPLY].update(close_round(report, round_))
 

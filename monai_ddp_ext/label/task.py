@@ -26,6 +26,7 @@ from monai_ddp_ext.handlers import MLFlowHandler
 from monai_ddp_ext.instrument.engines import instrument_trainer
 from monai_ddp_ext.label.conf import parse_conf
 from monai_ddp_ext.label.host import refusing_at_start, remember_gpu_mask, reporting_failure
+from monai_ddp_ext.label.progress import serve_pages, with_progress
 from monai_ddp_ext.label.publishing import (
     close_round,
     infer_task,
@@ -36,6 +37,7 @@ from monai_ddp_ext.label.publishing import (
 )
 from monai_ddp_ext.label.request import PLACEMENT, checked_numbers, fit_to_cases, place, tracks_with_mlflow
 from monai_ddp_ext.options import Options
+from monai_ddp_ext.publishing.overview import overview
 from monai_ddp_ext.publishing.publisher import Publisher
 from monai_ddp_ext.publishing.round import Round
 from monai_ddp_ext.publishing.split import stable_split
@@ -78,6 +80,15 @@ class ResilientTrainTask(BasicTrainTask):
         with refusing_at_start():
             parse_conf(settings.MONAI_LABEL_APP_CONF)
         remember_gpu_mask()
+        serve_pages()
+
+    # In the server.
+
+    def stats(self) -> dict[str, Any]:
+        return with_progress(self, super().stats())
+
+    def _ddp_folder(self) -> Path:
+        return Path(self._model_dir)
 
     # In the process that got the request.
 
@@ -112,7 +123,7 @@ class ResilientTrainTask(BasicTrainTask):
             elsewhere='give this request another "name"',
             model_dir=Path(self._model_dir).absolute(),
             pipeline=self._source_files(),
-            job={"env": same_import_path()},
+            job={"env": same_import_path(), "details": partial(overview, round_.store) if round_ else dict},
         )
         try:
             result = run_training(training)

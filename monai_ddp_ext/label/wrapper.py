@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.label.apps import app_class, find_app, remember_wrapped, working_folder
+from monai_ddp_ext.label.apps import app_class, find_app, working_folder
 from monai_ddp_ext.label.conf import wrapped_app
 from monai_ddp_ext.label.host import refusing_at_start
 from monai_ddp_ext.label.scaffold import is_wrapper
 from monai_ddp_ext.label.subclassing import harden
+from monai_ddp_ext.label.wrapped import remember_wrapped
 
 
 def wrap_app(app_dir: str, studies: str, conf: dict[str, str]) -> Any:

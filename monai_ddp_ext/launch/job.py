@@ -2,9 +2,10 @@
 
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from monai_ddp_ext.devices import Placement
 from monai_ddp_ext.errors import UsageError
@@ -41,6 +42,8 @@ class Job:
     examiner: str | None = None
     """"module:function", called first in each worker with a function that ends the worker on an error. It returns a
     function that is given the worker's error, once that has been reported, and may send notices about it."""
+    details: Callable[[], Mapping[str, Any]] = dict
+    """Gives more entries for the status, each time that is written."""
     preload: str | None = None
     """"module:function", called in each worker before any library is imported."""
     instrument: str | None = None

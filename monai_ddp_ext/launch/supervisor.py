@@ -19,9 +19,10 @@ from monai_ddp_ext.diagnose.report import Attempt, Report
 from monai_ddp_ext.launch import retry
 from monai_ddp_ext.launch.agent_process import AgentLink, pause_after_kill
 from monai_ddp_ext.launch.job import Job
-from monai_ddp_ext.launch.state_dir import StateDir
+from monai_ddp_ext.launch.state_dir import StateDir, scratch_folder
 from monai_ddp_ext.launch.stopping import StopRequests
 from monai_ddp_ext.launch.unsupervised import Unsupervised
+from monai_ddp_ext.status.keeper import Keeper
 from monai_ddp_ext.variables import EXAMINER, INSTRUMENT, PRELOAD, SETUP, STATE_DIR, STORE_POLICY
 
 logger = logging.getLogger(__name__)
@@ -64,14 +65,21 @@ def supervise(
         stop = cleanup.enter_context(StopRequests(job))
         folder = StateDir(job.state_dir)
         cleanup.callback(folder.tidy)
-        report = _attempt_until_done(job, folder, stop, policies)
+        keeper = Keeper(folder.path, scratch_folder(folder.path), job.details) if job.state_dir else None
+        if keeper:
+            cleanup.callback(keeper.close)
+            job = replace(job, env={**job.env, **keeper.variables()})
+        report = _attempt_until_done(job, folder, stop, policies, keeper)
         for policy in policies:
             report = policy.added_to(report)
         if judge and (verdict := judge(folder.path, report.status == "finished")):
             report = _with_verdict(report, verdict)
         report = _with_time_limit(report)
         _close_runs(folder.path, report, job.env.get(STORE_POLICY, "repair"))
-        return replace(report, path=folder.write(report))
+        report = replace(report, path=folder.write(report))
+        if keeper:
+            keeper.close(report.to_dict())
+        return report
 
 
 def _with_verdict(report: Report, verdict: Verdict) -> Report:
@@ -88,7 +96,9 @@ def _with_time_limit(report: Report) -> Report:
     return _with_verdict(report, replace(last.verdict, summary="stopped before the time limit", evidence=evidence))
 
 
-def _attempt_until_done(job: Job, folder: StateDir, stop: StopRequests, policies: Sequence[RestartPolicy]) -> Report:
+def _attempt_until_done(
+    job: Job, folder: StateDir, stop: StopRequests, policies: Sequence[RestartPolicy], keeper: Keeper | None
+) -> Report:
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, OSError, ValueError):
             stream.flush()
@@ -101,6 +111,8 @@ def _attempt_until_done(job: Job, folder: StateDir, stop: StopRequests, policies
         while True:
             started = time.time()
             may_restart = restarts < job.max_restarts or any(policy.may_restart for policy in policies)
+            if keeper:
+                _show_attempt(keeper, job.placement, report, policies)
             outcome = agent.run(job, len(report.attempts), may_restart, stop)
             verdict = root_cause(outcome)
             if verdict and verdict.cause == "killed":
@@ -134,6 +146,13 @@ def _attempt_until_done(job: Job, folder: StateDir, stop: StopRequests, policies
                 agent = AgentLink(job, env)
     finally:
         agent.close()
+
+
+def _show_attempt(keeper: Keeper, placement: Placement, report: Report, policies: Sequence[RestartPolicy]) -> None:
+    for policy in policies if report.attempts else ():
+        report = policy.added_to(report)
+    devices = [placement.device_name(local_rank) for local_rank in range(placement.workers)]
+    keeper.start_attempt(devices, report.to_dict() if report.attempts else {})
 
 
 def _await_memory(placement: Placement, stop: StopRequests) -> None:

@@ -18,6 +18,7 @@ from monai_ddp_ext.checkpoint.random_generators import Generators, seed_for, see
 from monai_ddp_ext.checkpoint.rank_state import RankState
 from monai_ddp_ext.checkpoint.state import load_state, named, state_of
 from monai_ddp_ext.launch import heartbeat
+from monai_ddp_ext.status import progress
 from monai_ddp_ext.training import format_1
 from monai_ddp_ext.training.context import WorkerContext
 from monai_ddp_ext.training.fingerprint import Fingerprint
@@ -55,6 +56,7 @@ class Checkpointer:
         self.length: int | None = None  # of an epoch
         self.resumed: dict[str, Any] | None = None  # until the first epoch has started
         self.before_stop: Callable[[], bool] = lambda: True  # False if the loop is about to end by itself
+        self.read_loss: Callable[[bool], float | None] | None = None  # for `progress.end_step`
         self._own, self._writer, self._signals = RankState(objects, metrics), BackgroundWriter(), StopSignals()
         self._batches: ResumableBatches | None = None
         self._in_step: Generators | None = None
@@ -69,6 +71,7 @@ class Checkpointer:
 
     def __exit__(self, error_type: object, *_: object) -> None:
         self._signals.at_once = None
+        progress.flush()
         with self._cleanup, suppress(OSError):  # A full disk must not hide the error that ends the training.
             self._cleanup.callback(self._signals.uninstall)
             self._cleanup.callback(self._own.close)
@@ -104,11 +107,12 @@ class Checkpointer:
             )
             weights = next(parameters, torch.zeros(1)).detach().flatten()[:1024]
             self.seed = collectives.broadcast_object(torch.initial_seed() + zlib.crc32(str(weights.tolist()).encode()))
-            return
+            return progress.begin(epochs, 0, is_resumed=False)
         self.seed, self.epochs_done, step = checkpoint["seed"], checkpoint["epoch"], checkpoint.get("step", 0)
         self._saved_position, self.length = (self.epochs_done, step), checkpoint["epoch_length"]
         reasons = [*load_state(self.objects, checkpoint), *checkpoint.get("lost", []), *unrepeatable(loader, length)]
         self._load_own(checkpoint)
+        progress.begin(epochs, self.epochs_done + step / (self.length or 1), is_resumed=True)
         if checkpoint["workers"] != collectives.size():
             rest = ", so the rest of this epoch takes the cases that it had not seen" * bool(step)
             reasons.append(f"the checkpoint is from {checkpoint['workers']} worker(s), not {collectives.size()}{rest}")
@@ -142,6 +146,8 @@ class Checkpointer:
         self._moves_together = set(collectives.all_gather_object(length, collectives.host_group())) == {length or 0}
         if self._moves_together:
             self._signals.install()
+        progress.start_epoch(self.epochs_done + 1, self.step, length)
+        progress.start_clock()
 
     @property
     def skips_batches(self) -> bool:
@@ -150,6 +156,7 @@ class Checkpointer:
 
     def before_step(self) -> None:
         """On this rank alone."""
+        progress.got_batch()
         seed = seed_for(self.seed, self.epochs_done, collectives.rank(), self.step, 1)
         seed_globals(seed)
         if self._in_step:
@@ -162,6 +169,7 @@ class Checkpointer:
         `is_interrupted` says that the loop is about to end before its last epoch.
         """
         self.step += 1
+        progress.end_step(self.read_loss)
         if not self._moves_together:
             return
         if self.step == self.length:  # The epoch's end is saved next, unless a long validation comes first.
@@ -174,6 +182,7 @@ class Checkpointer:
         self._is_saved_for_pause = bool(for_pause)
         if number or ends or for_pause or is_due:
             self._save(in_background=not (number or ends))
+        progress.waited_for_others()
         if number:
             self._stop_together(number)
 
@@ -193,6 +202,7 @@ class Checkpointer:
 
     def end_epoch(self, epochs_done: int, length: int | None) -> None:
         self.end_pause()
+        progress.flush()
         self.epochs_done, self.step, self.length = epochs_done, 0, length
         self._save(in_background=False)
         self._is_saved_for_pause = length == 1  # The validation then follows the first step.
@@ -259,6 +269,7 @@ class Checkpointer:
             if not position[1] or self.nan.is_sound(content["objects"]):  # The epoch's end will report the NaN.
                 self.files.save(*position, content)
                 self._saved_position = position
+                progress.saved(self.where() if any(position) else "at the start")
 
         if in_background:
             content = host_copy(content)

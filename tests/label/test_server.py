@@ -145,3 +145,21 @@ def test_a_bad_request_is_refused_in_the_reply(server, request_, message):
     reply = server.train_sync("two", name="refused", **request_)
     assert reply.status_code == 400
     assert message in reply.json()["detail"]
+
+
+def test_the_server_shows_a_rounds_progress_and_its_cause(server, left_alone):
+    def stats():
+        return server.call("GET", "/info/").json()["train_stats"]["two"]
+
+    server.plan_fault("raise", rank=1, phase="train", epoch=3)
+    seen = []
+    server.train("two", {"name": "shown", **REQUEST, "max_epochs": 5}, lambda: seen.append(stats()))
+    assert (seen[0]["status"], seen[0]["epoch"], seen[0]["total_epochs"]) == ("running", 0, 5)
+    assert not any("total_time" in each or each["total_epochs"] != 5 for each in seen)
+    assert (stats()["status"], stats()["cause"], stats()["epoch"]) == ("failed", "exception", 2)
+    assert "the scanner is on fire" in stats()["error"] and stats()["best_metric"] > 0
+
+    page = server.call("GET", "/train/two/progress").text
+    assert all(words in page for words in ("the scanner is on fire", "<td>served</td>", "lowest scores", "icbm_"))
+    assert [server.call("GET", f"/train/{name}/progress").status_code for name in ("three", "nobody")] == [404, 404]
+    assert server.call("POST", "/train/two/progress").status_code == 405

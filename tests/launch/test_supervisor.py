@@ -52,7 +52,7 @@ def test_a_killed_job_joins_a_new_group_and_finishes(tmp_path, caplog, capfd):
     assert out.count(f"sum 2.0 yes {tmp_path}") == 2
     assert set(err.splitlines()) <= {"Worker 0 lost its connection to another worker."}
     names = {path.name for path in tmp_path.iterdir()} - {"__pycache__"}
-    assert names == {"hooks.py", "train.py", "model.pt", "report.json"}
+    assert names == {"hooks.py", "train.py", "model.pt", "report.json", "status.json", "progress.html"}
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from pathlib import Path
 import yaml
 
 from monai_ddp_ext.errors import TrainingFailed, UsageError
+from monai_ddp_ext.status.files import read_status
 from tests.matrix import toy
 
 ROOT = Path(__file__).parents[2]
@@ -27,6 +28,7 @@ class Job:
     folder: Path
     process: multiprocessing.Process = None
     report: dict | None = None  # report.json, as it was when the job ended
+    status: dict | None = None  # likewise
 
     @property
     def output(self):
@@ -87,6 +89,7 @@ class Driver:
             job.process.join()
         if (report := self.state_dir / "report.json").exists():
             job.report = json.loads(report.read_text())
+        job.status = read_status(self.state_dir)
 
     def move_cases(self):
         """To new paths, with new modification times."""

@@ -13,6 +13,7 @@ import torch
 
 from monai_ddp_ext.demo.history import read_runs, store_uri, write_damaged_store
 from monai_ddp_ext.errors import TrainingFailed, UsageError
+from monai_ddp_ext.status.files import read_status
 from tests.matrix import toy
 from tests.waiting import wait_until
 
@@ -37,6 +38,7 @@ def lines_on_starting_anew(job):
 
 class Scenarios:
     integration = None  # a driver's class
+    epoch_while_waiting = 2
 
     @pytest.fixture(scope="class")
     def driver(self, tmp_path_factory):
@@ -73,6 +75,8 @@ class Scenarios:
         with driver.running("wait_and_die:2") as job:
             wait_until(lambda: (job.folder / "waiting").exists() or not job.process.is_alive(), seconds=400)
             assert job.process.is_alive(), job.output
+            wait_until(lambda: read_status(driver.state_dir)["epoch"] >= self.epoch_while_waiting)
+            job.status_while_waiting = read_status(driver.state_dir)
             job.saved_before_rival = saved_files(driver)
             job.rival = driver.run()
             job.saved_after_rival = saved_files(driver)
@@ -144,6 +148,24 @@ class Scenarios:
         assert attempts == [("killed", driver.workers - 1), (None, None)]
         assert killed.epochs == [1, 2, 2, 3, 4]
         assert killed.weights[1] == killed.weights[2] and len(set(killed.weights)) == toy.EPOCHS
+
+    def test_the_status_while_it_runs(self, driver, killed):
+        status = killed.status_while_waiting
+        assert (status["status"], status["epoch"], status["epochs"]) == ("running", self.epoch_while_waiting, 4)
+        assert status["seconds_left"] > 0 and status["checkpoint"] and status["score"]["name"] == driver.score
+        assert [(each["rank"], each["device"]) for each in status["workers"]] == [
+            (rank, "CPU") for rank in range(driver.workers)
+        ]
+        assert all(each["memory"] > 2**26 and each["step_seconds"] > 0 for each in status["workers"])
+
+    def test_the_status_at_each_end(self, stopped, continued, killed):
+        assert [job.status["status"] for job in (stopped, continued, killed)] == ["stopped", "failed", "finished"]
+        assert continued.status["failure"]["cause"] == "non_finite_loss"
+        assert continued.status["curves"]["score"][0] == stopped.status["curves"]["score"][0]
+        status = killed.status
+        assert [each["cause"] for each in status["restarts"]] == ["killed"] and status["resumes"] == [1]
+        assert [epoch for epoch, _ in status["curves"]["score"]] == [1, 2, 3, 4] and status["curves"]["loss"]
+        assert (status["epoch"], status["step"], status["advice"]) == (4, status["steps"], [])
 
     def test_a_restarted_training_is_one_mlflow_run(self, driver, killed):
         assert [run.status for run in killed.runs] == ["FINISHED"]

@@ -27,4 +27,9 @@ def test_a_restart_draws_what_the_first_attempt_drew(tmp_path):
     drawn = [[json.loads((tmp_path / f"drawn_{rank}_{n}").read_text()) for n in range(2)] for rank in range(2)]
     assert all(first == again for first, again in drawn)
     assert not set(drawn[0][0]) & set(drawn[1][0])
-    assert sorted(path.name for path in (tmp_path / "state").iterdir()) == ["report.json", "training.lock"]
+    assert sorted(path.name for path in (tmp_path / "state").iterdir()) == [
+        "progress.html",
+        "report.json",
+        "status.json",
+        "training.lock",
+    ]

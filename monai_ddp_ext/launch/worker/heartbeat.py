@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from monai_ddp_ext.launch import protocol
+from monai_ddp_ext.status import progress
 from monai_ddp_ext.variables import JOB_MARK, MESSAGE_FILE
 
 DONE = "done"
@@ -25,6 +26,7 @@ def heartbeat(phase: str) -> None:
     now = time.monotonic()
     if now >= _next_message or phase != _phase:
         is_new, _phase, _next_message = phase != _phase, phase, now + _SECONDS_BETWEEN_MESSAGES
+        progress.phase(str(phase))
         if end := supervisor() or (message_file() if is_new else None):
             protocol.post(end, kind="heartbeat", phase=str(phase), count=_count)
 

@@ -21,6 +21,7 @@ from monai_ddp_ext import notices
 from monai_ddp_ext.after_import import after_import
 from monai_ddp_ext.launch import protocol
 from monai_ddp_ext.launch.worker import garbage, heartbeat, stack_reporter, time_limit
+from monai_ddp_ext.status import progress
 from monai_ddp_ext.variables import DEVICE, EXAMINER, INSTRUMENT, PRELOAD, SEED, SETUP
 
 
@@ -36,6 +37,7 @@ def main() -> None:
         stack_reporter.start(end)
     notices.send_with(lambda notice: protocol.post(end, kind="notice", notice=notice))
     time_limit.stop_before_limit()
+    progress.connect()
     atexit.register(_let_gloo_finish)
     examine: Callable[[BaseException], None] | None = None
 

@@ -1,0 +1,1 @@
+"""How far a training is. Workers send their `progress`, and the supervisor's `keeper` writes it down."""

@@ -8,7 +8,7 @@ QUICK := tests/test_patches.py tests/compat tests/diagnose tests/data/check test
 	tests/auto3dseg/test_{algo,placement,restart}.py tests/bundle/test_planning.py \
 	tests/ddp/test_{launch_order,loops,placement}.py tests/devices/test_{choice,inventory,ranks}.py \
 	tests/handlers/test_{exact_validation,resilience}.py tests/label/test_{conf,subclassing}.py \
-	tests/memory/test_{policy,validation}.py \
+	tests/memory/test_{policy,validation}.py tests/status/test_keeper.py \
 	tests/tracking/test_{points,prepare,spool}.py tests/training/test_{ending,exact_resume,fingerprint}.py
 
 .PHONY: check install demo gpu-rehearsal gpu-wheels lint test test-all test-gpu test-versions test-windows

@@ -14,6 +14,7 @@ from monai_ddp_ext.demo.server import Server
 from monai_ddp_ext.devices import inventory
 from monai_ddp_ext.errors import TrainingFailed
 from monai_ddp_ext.label.scaffold import shipped_app, write_wrapper
+from monai_ddp_ext.status.files import PAGE_FILE
 
 MODEL = "brain_tissue"
 EPOCHS = 15

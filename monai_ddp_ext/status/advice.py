@@ -1,7 +1,7 @@
 """Signs that a running training wastes its time. Each has a floor in seconds, so that quick steps never raise it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import median
+from statistics import median, median_low
 from typing import Any
 
 Status = Mapping[str, Any]
@@ -52,7 +52,7 @@ def _waiting_for_data(workers: list[Status]) -> str | None:
 def _slowing(seconds: Sequence[float]) -> str | None:
     if (third := len(seconds) // 3) < 2:
         return None
-    first, middle, last = median(seconds[:third]), median(seconds[third:-third]), median(seconds[-third:])
+    first, middle, last = map(median_low, (seconds[:third], seconds[third:-third], seconds[-third:]))
     if middle < 1.2 * first or last < max(1.2 * middle, 1.6 * first, first + 1):
         return None
     return (

@@ -30,6 +30,7 @@ def test_the_demo_learns_past_a_damaged_store_and_a_killed_worker(tmp_path, stac
     (folder,) = tmp_path.glob("demo/run_*/brain_tissue/model/brain_tissue/train_01")
     assert (folder / "mlflow.db").exists() is (refuses_file_stores() and not arguments)
     assert (folder / "mlruns.quarantine").is_dir()
+    assert demo.stdout.rstrip().endswith((folder / "progress.html").as_uri()) and "Advice" not in demo.stdout
     old, new = read_runs(store_uri(folder))
     assert (old.name, len(old.curves["train_mean_dice"])) == (OLD_RUN, 5)
     assert new.status == "FINISHED"

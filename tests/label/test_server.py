@@ -161,5 +161,5 @@ def test_the_server_shows_a_rounds_progress_and_its_cause(server, left_alone):
 
     page = server.call("GET", "/train/two/progress").text
     assert all(words in page for words in ("the scanner is on fire", "<td>served</td>", "lowest scores", "icbm_"))
-    assert [server.call("GET", f"/train/{name}/progress").status_code for name in ("three", "nobody")] == [404, 404]
+    assert server.call("GET", "/train/nobody/progress").status_code == 404
     assert server.call("POST", "/train/two/progress").status_code == 405

@@ -10,6 +10,7 @@ from monai_ddp_ext import collectives
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.handlers import MLFlowHandler
 from monai_ddp_ext.instrument.engines import finish_building, instrument_trainer, shard_evaluator
+from monai_ddp_ext.instrument.evaluation import instrument_evaluation
 from monai_ddp_ext.options import StorePolicy
 from monai_ddp_ext.tracking.prepare import prepare_store
 from monai_ddp_ext.training.context import WorkerContext
@@ -36,6 +37,15 @@ def protect_evaluator(evaluator: Any, handlers: list[Any], is_validator: bool) -
         if not is_validator:
             shard_evaluator(evaluator)
         finish_building(evaluator, handlers)
+    return evaluator
+
+
+def protect_evaluation(evaluator: Any, handlers: list[Any], context: int) -> Any:
+    if not isinstance(evaluator, Workflow):
+        raise UsageError(
+            f"The bundle's evaluator is a {type(evaluator).__name__}, not a MONAI engine. Use `monai-ddp run`."
+        )
+    instrument_evaluation(evaluator, contexts[context], handlers)
     return evaluator
 
 

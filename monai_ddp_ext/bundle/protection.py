@@ -37,12 +37,17 @@ _INCIDENTAL = (OURS, "_meta_", "device", "run_name", "save_execute_config", "exe
 
 
 def protect(
-    parser: ConfigParser, config_folder: Path | None, folder: Path | None = None, facts: Fingerprint | None = None
+    parser: ConfigParser,
+    config_folder: Path | None,
+    folder: Path | None = None,
+    facts: Fingerprint | None = None,
+    evaluates: bool = False,
 ) -> None:
     """Give the config this worker's device, `AutoDDP`, shards and our handlers. Every rank must call this."""
     parser.resolve_macro_and_relative_ids()
     config: Config = parser.config
-    shape.require_trainer(config)
+    if not evaluates:
+        shape.require_trainer(config)
     options, bundle = shape.overlay_options(config), shape.bundle_folder(config_folder or Path())
     if options.cases == "skip" and not skipping.is_on():
         raise UsageError(f"{OURS}#cases cannot be skip without a supervisor. Train with `monai-ddp bundle run`.")
@@ -51,6 +56,7 @@ def protect(
     os.environ[STORE_POLICY] = options.store
     tracking = config[OURS].pop("tracking", {})
     trainers, evaluators, validators = shape.trainers(config), shape.evaluators(config), shape.validators(config)
+    trainers = [] if evaluates else trainers
     context = WorkerContext.inherited(folder or shape.state_folder(config, bundle))
     context = replace(context, options=options, fingerprint=_fingerprint(config, bundle) | (facts or {}))
     if "RANK" in os.environ:
@@ -69,8 +75,13 @@ def protect(
         engines.contexts.append(replace(context, state_dir=own_dir))
         parts[f"trainer_{number}"] = _function(f"{_ENGINES}.protect_trainer", **settings)
     for number, key in enumerate(evaluators):
-        settings = {"handlers": copy.deepcopy(tracking.get("validator", [])), "is_validator": key in validators}
-        parts[f"evaluator_{number}"] = _function(f"{_ENGINES}.protect_evaluator", **settings)
+        settings = {"handlers": copy.deepcopy(tracking.get("validator", []))}
+        if evaluates:
+            part = _function(f"{_ENGINES}.protect_evaluation", context=len(engines.contexts), **settings)
+            engines.contexts.append(context)
+        else:
+            part = _function(f"{_ENGINES}.protect_evaluator", is_validator=key in validators, **settings)
+        parts[f"evaluator_{number}"] = part
 
     if "RANK" in os.environ:
         _use_own_device(parser)

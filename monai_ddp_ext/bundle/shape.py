@@ -60,21 +60,36 @@ def require_trainer(config: Config) -> None:
                     raise UsageError(f"This config cannot be trained: it has no key '{shown(key)}#{name}'.")
 
 
-def check_sections(config: Config, run: str, others: Iterable[str], added_later: Collection[str] | None) -> None:
+def only_evaluates(config: Config, run: str) -> bool:
+    return (
+        get(config, run) is not MISSING
+        and _uses(config, run, evaluators(config))
+        and not _uses(config, run, trainers(config))
+    )
+
+
+def _uses(config: Config, run: str, parts: list[str]) -> bool:
+    return any(f"{part}::".startswith(f"{key}::") for key in needed_keys(config, [run]) for part in parts)
+
+
+def check_sections(
+    config: Config, run: str, others: Iterable[str], added_later: Collection[str] | None, evaluates: bool = False
+) -> None:
     """Refuse a run that could only fail or do nothing. `added_later` are keys still to come; None if any may be."""
     if get(config, run) is MISSING:
         raise UsageError(f"There is nothing to run: {missing_key(config, run)} Name the section with --run_id.")
-    require_trainer(config)
+    if not evaluates:
+        require_trainer(config)
     used = needed_keys(config, [run, *others])
     if added_later is not None and os.environ.get("MONAI_ALLOW_MISSING_REFERENCE", "0") == "0":
         for key, user in used.items():
             if user and get(config, key) is MISSING and key.partition("::")[0] not in added_later:
                 raise UsageError(f"'{shown(user)}' refers to '@{shown(key)}', but {missing_key(config, key)}")
     found = trainers(config)
-    if not any(f"{trainer}::".startswith(f"{key}::") for key in needed_keys(config, [run]) for trainer in found):
+    if not (evaluates or _uses(config, run, found)):
         raise UsageError(
             f"This config would not train: its '{run}' does not use '{shown(found[0])}'. "
-            "To evaluate or infer, use `python -m monai.bundle run`."
+            "Name a section that does with --run_id, or use `python -m monai.bundle run`."
         )
 
 

@@ -40,9 +40,13 @@ class BundleTraining:
     config: Config
     options: Options
     folder: Path
+    evaluates: bool = False
+    """Its section runs an evaluator, and no trainer."""
 
     @classmethod
-    def plan(cls, arguments: Arguments, settings: Mapping[str, Any], folder: Path | None = None) -> "BundleTraining":
+    def plan(
+        cls, arguments: Arguments, settings: Mapping[str, Any], folder: Path | None = None, may_evaluate: bool = False
+    ) -> "BundleTraining":
         """Read the config with the overlay, and refuse what cannot be trained. `settings` beat the overlay's."""
         files = [name for name in arguments.files if Path(name).resolve() != OVERLAY.resolve()] or arguments.files
         config = read_config([OVERLAY, *files], arguments.overrides)
@@ -52,14 +56,20 @@ class BundleTraining:
         sections = [str(workflow.get("init_id", "initialize")), str(workflow.get("final_id", "finalize"))]
         tracking = workflow.get("tracking")
         added = ("_meta_", "device", *(TRACKING_KEYS if tracking else ()))
-        shape.check_sections(config, str(workflow["run_id"]), sections, added if tracking in (None, "mlflow") else None)
+        run = str(workflow["run_id"])
+        evaluates = may_evaluate and shape.only_evaluates(config, run)
+        shape.check_sections(config, run, sections, added if tracking in (None, "mlflow") else None, evaluates)
         _warn_of_idle_overrides(config, [key for key in arguments.overrides if key not in added], files)
 
         options = shape.overlay_options(config, dict(settings))
         bundle = shape.bundle_folder(Path(files[0]).parent)
-        folder = folder.expanduser().absolute() if folder else shape.state_folder(config, bundle)
+        folder = (
+            folder.expanduser().absolute()
+            if folder
+            else shape.state_folder(config, bundle) / ("evaluation" * evaluates)
+        )
         overrides = {key: value for key, value in arguments.overrides.items() if normal(key).split("::")[0] != OURS}
-        return cls(Arguments(files, workflow, overrides), config, options, folder)
+        return cls(Arguments(files, workflow, overrides), config, options, folder, evaluates)
 
     def named_device(self) -> str | None:
         """The device that an override such as `--device cuda:1` asks for."""
@@ -75,10 +85,15 @@ class BundleTraining:
     ) -> Report:
         """Train. `elsewhere` says how to choose another folder, for when this one is in use."""
         placement = within_reach(placement)
-        if placement.workers > 1:
+        if placement.workers > 1 and not self.evaluates:
             shape.check_divisible(self.config)
         addition = addition or Addition()
-        main, job = partial(_work, self.arguments, addition), {"env": env or {}, "details": addition.details}
+        main = partial(_work, self.arguments, addition, self.evaluates)
+        job = {
+            "env": env or {},
+            "details": addition.details,
+            "activity": "Evaluation" if self.evaluates else "Training",
+        }
         scripts = shape.bundle_folder(Path(self.arguments.files[0]).parent).glob("scripts/**/*.py")
         files = [*self.arguments.files, *map(str, scripts)]
         training = Training(
@@ -87,11 +102,11 @@ class BundleTraining:
         return run_training(training).report
 
 
-def _work(arguments: Arguments, addition: Addition, context: WorkerContext) -> None:
+def _work(arguments: Arguments, addition: Addition, evaluates: bool, context: WorkerContext) -> None:
     from monai_ddp_ext.bundle import engines, worker  # Only here, since they import MONAI.
 
     engines.on_trainer.extend(filter(None, [addition.on_trainer]))
-    worker.work(arguments, replace(context, fingerprint=addition.fingerprint))
+    worker.work(arguments, replace(context, fingerprint=addition.fingerprint), evaluates)
 
 
 def _warn_of_idle_overrides(config: Config, keys: list[str], files: list[str]) -> None:

@@ -15,7 +15,7 @@ from monai_ddp_ext.bundle.shape import OURS, bundle_folder
 from monai_ddp_ext.training.context import WorkerContext
 
 
-def work(arguments: Arguments, context: WorkerContext) -> None:
+def work(arguments: Arguments, context: WorkerContext, evaluates: bool = False) -> None:
     """What `monai.bundle.run` does with the overlay, except that an error in applying it keeps its type."""
     sys.path.insert(1, str(bundle_folder(Path(arguments.files[0]).parent)))  # Tracking already imports `scripts`.
     named, ours = (
@@ -26,7 +26,7 @@ def work(arguments: Arguments, context: WorkerContext) -> None:
         named["tracking"], ours["tracking"] = _mlflow_for_any_shape(), {"trainer": [], "validator": []}
     workflow = ConfigWorkflow(arguments.files, **named, **{OURS: ours, **arguments.overrides})
     logging.basicConfig(level=logging.INFO, format="%(asctime)s - %(name)s - %(levelname)s - %(message)s")
-    protect(workflow.parser, workflow.config_root_path, context.state_dir, context.fingerprint)
+    protect(workflow.parser, workflow.config_root_path, context.state_dir, context.fingerprint, evaluates)
     workflow.initialize()
     workflow.run()
     workflow.finalize()

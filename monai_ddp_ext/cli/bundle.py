@@ -11,7 +11,7 @@ from monai_ddp_ext.cli.closing import REQUEUE_HELP, close
 
 @click.group()
 def command() -> None:
-    """Train a MONAI bundle, unedited, on several GPUs."""
+    """Train or evaluate a MONAI bundle, unedited, on several GPUs."""
 
 
 @command.command()
@@ -52,8 +52,8 @@ def run(
 ) -> None:
     """Train as `python -m monai.bundle run` does, supervised, and continue an unfinished training.
 
-    Every other argument is MONAI's; put `--` before an override that has the name of an option below. The exit code
-    is 0 only if the bundle trained to its end.
+    A config that only evaluates has its cases divided among the workers. Every other argument is MONAI's; put `--`
+    before an override that has the name of an option below. The exit code is 0 only if the bundle ran to its end.
     """
     from monai_ddp_ext.bundle.arguments import Arguments
     from monai_ddp_ext.bundle.training import BundleTraining
@@ -62,7 +62,7 @@ def run(
 
     logging.basicConfig(format="%(message)s", level=logging.INFO)
     given = {name.replace("_", "-"): value for name, value in settings.items() if value is not None}
-    training = BundleTraining.plan(Arguments.from_words(words), given, state_dir)
+    training = BundleTraining.plan(Arguments.from_words(words), given, state_dir, may_evaluate=True)
     if requeues:
         requeue.check(training.options.resume)
     placement = choose(inventory(), gpus=gpus or training.named_device(), workers=training.options.workers)

@@ -77,8 +77,11 @@ def training_shard(loader: Any) -> TrainingShard | None:
     return sampler if isinstance(sampler, TrainingShard) else None
 
 
-def shard_for_validation(loader: Any) -> Any:
-    """A loader with this rank's cases, which may be none. A stream stays as it is: every rank's scores are the same."""
+def shard_for_validation(loader: Any, in_order: bool = False) -> Any:
+    """A loader with this rank's cases, which may be none. A stream stays as it is: every rank's scores are the same.
+
+    With `in_order`, each rank gets neighbouring cases, so results that are gathered by rank keep their order.
+    """
     if collectives.size() == 1 or not _has_sampler(loader):
         return loader
     sampler = _sampler(loader)
@@ -90,7 +93,9 @@ def shard_for_validation(loader: Any) -> Any:
         every = range(len(loader.dataset)) if isinstance(sampler, DistributedSampler) else sampler
         indices = list(every)
         if not _is_distributed(every):
-            indices = collectives.broadcast_object(indices)[collectives.rank() :: collectives.size()]
+            indices, rank, size = collectives.broadcast_object(indices), collectives.rank(), collectives.size()
+            first, count = sum(len(indices[before::size]) for before in range(rank)), len(indices[rank::size])
+            indices = indices[first : first + count] if in_order else indices[rank::size]
     loader = copy.copy(loader)
     _set_sampler(loader, indices)
     return loader

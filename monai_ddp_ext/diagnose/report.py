@@ -65,6 +65,7 @@ class Attempt:
 class Report:
     attempts: tuple[Attempt, ...] = ()
     path: Path | None = None
+    activity: str = "Training"
     warnings: tuple[str, ...] = ()
     """For the closing lines, each once. Those of an earlier attempt no longer hold."""
     skipped: tuple[BadCase, ...] = ()
@@ -111,15 +112,15 @@ class Report:
         """What ended the latest attempt."""
         last = self.attempts[-1]
         if last.verdict is None:
-            return "Training finished."
+            return f"{self.activity} finished."
         if last.status == "stopped":
-            said = f"Training was stopped. {last.verdict.evidence}"
+            said = f"{self.activity} was stopped. {last.verdict.evidence}"
             return said if "start it again" in said.lower() else f"{said} {last.verdict.remedy}"
         who = during = ""
         if culprit := last.culprit:
             who = f" on worker {culprit.rank} ({culprit.device}{f' of {culprit.host}' * (last.nodes > 1)})"
             during = f" while {_DURING[culprit.phase]}" if culprit.phase in _DURING else ""
-        return f"Training failed{who}{during}: {last.verdict.summary}.\n{last.verdict.evidence}"
+        return f"{self.activity} failed{who}{during}: {last.verdict.summary}.\n{last.verdict.evidence}"
 
     def message(self) -> str:
         """The closing lines. MONAI Label shows only a training's last 20, so they are few."""
@@ -141,7 +142,7 @@ class Report:
         restarts = len(self.attempts) - 1
         times = f"{restarts} restart{'s' * (restarts > 1)}"
         if self.status == "finished":
-            return f"Training finished after {times}." if restarts else "Training finished."
+            return f"{self.activity} finished after {times}." if restarts else f"{self.activity} finished."
         lines = [self.account()]
         if self.status == "failed":
             lines.append(str(self.remedy))

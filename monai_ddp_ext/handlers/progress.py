@@ -18,13 +18,18 @@ def attach_progress(trainer: Engine, evaluators: list[Engine]) -> None:
             trainer.add_event_handler(IterationEvents.LOSS_COMPLETED, lambda: progress.before_backward())
             trainer.add_event_handler(IterationEvents.BACKWARD_COMPLETED, lambda: progress.after_backward())
     for evaluator in evaluators[:1]:
-        evaluator.add_event_handler(Events.COMPLETED, _send_score, trainer)
+        evaluator.add_event_handler(Events.COMPLETED, _after_validation, trainer)
 
 
-def _send_score(evaluator: Engine, trainer: Engine) -> None:
+def _after_validation(evaluator: Engine, trainer: Engine) -> None:
+    if trainer.state.iteration:  # Before the first step, it may be another model that is scored.
+        send_score(evaluator)
+
+
+def send_score(evaluator: Engine) -> None:
     metrics, is_better = evaluator.state.metrics, getattr(evaluator, "metric_cmp_fn", None)
     name = getattr(evaluator.state, "key_metric_name", None) or next(iter(metrics), None)
-    if name in metrics and trainer.state.iteration:  # Before the first step, it may be another model that is scored.
+    if name in metrics:
         progress.score(str(name), metrics[name], lower_is_better=bool(is_better and is_better(0.25, 0.75)))
 
 

@@ -42,11 +42,11 @@ def instrument_trainer(
     add_first(trainer, Events.STARTED, _start, context.options, labels)
 
 
-def shard_evaluator(evaluator: Any) -> None:
+def shard_evaluator(evaluator: Any, in_order: bool = False) -> None:
     """Have each case validated on one rank. Every rank must call this."""
     if not isinstance(evaluator, Workflow) or attached([evaluator], ExactValidation):
         return
-    loader = shard_for_validation(evaluator.data_loader)
+    loader = shard_for_validation(evaluator.data_loader, in_order)
     if loader is not evaluator.data_loader:
         state = evaluator.state
         is_cut_short = state.epoch_length < len(evaluator.data_loader)

@@ -54,6 +54,11 @@ _INCIDENTAL = {"run_id", "client_id", "gpus", "multi_gpu", "local_rank", "tracki
 _LIBRARIES = {"abc", "builtins", "monailabel", "monai_ddp_ext"}
 
 
+def _is_true_under_us(record: logging.LogRecord) -> bool:
+    """The stock method takes it that it trains in its own process."""
+    return not str(record.msg).startswith("Distributed Training = FALSE")
+
+
 class _Worker(NamedTuple):
     context: WorkerContext
     train_cases: list[Any]
@@ -99,7 +104,11 @@ class ResilientTrainTask(BasicTrainTask):
             numbers, placement = checked_numbers(asked), place(asked, self._options(request))
             # With `multi_gpu` off, the stock method pre-processes once and calls `train` in this process.
             ours = {"multi_gpu": False, "gpus": "all", PLACEMENT: placement}
-            return super().__call__({**request, **numbers, **ours}, datastore)
+            logging.getLogger(BasicTrainTask.__module__).addFilter(_is_true_under_us)
+            try:
+                return super().__call__({**request, **numbers, **ours}, datastore)
+            finally:
+                logging.getLogger(BasicTrainTask.__module__).removeFilter(_is_true_under_us)
 
     def train(self, rank: int, world_size: int, request: dict[str, Any], datalist: list[Any]) -> Any:
         if self._worker:

@@ -42,6 +42,8 @@ class Job:
     examiner: str | None = None
     """"module:function", called first in each worker with a function that ends the worker on an error. It returns a
     function that is given the worker's error, once that has been reported, and may send notices about it."""
+    activity: str = "Training"
+    """What the closing lines call it."""
     details: Callable[[], Mapping[str, Any]] = dict
     """Gives more entries for the status, each time that is written."""
     preload: str | None = None

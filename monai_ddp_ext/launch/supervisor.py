@@ -102,7 +102,7 @@ def _attempt_until_done(
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, OSError, ValueError):
             stream.flush()
-    env, report, restarts = environment(job, folder.path), Report(), 0
+    env, report, restarts = environment(job, folder.path), Report(activity=job.activity), 0
     agent = Unsupervised(job, env) if why_unsupervised() else AgentLink(job, env)
     try:
         if obstacle := _check_machine(job, folder.path):

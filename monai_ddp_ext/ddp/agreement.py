@@ -1,5 +1,6 @@
 """The end of a synchronised backward pass: ranks exchange usage flags, and so all come to one decision."""
 
+import itertools
 import logging
 from abc import abstractmethod
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from monai_ddp_ext.ddp.reducer.coordinator import BucketPlan, Coordinator, Group
 logger = logging.getLogger(__name__)
 
 _BROADCAST_BYTES = 250 << 20
+clock = itertools.count()  # orders the passes of all wrappers in this process
 
 
 @dataclass
@@ -48,6 +50,7 @@ class Agreement(Observer):
         self.shares_buffers = False
         self.plan: BucketPlan | None = None
         self.flags_changed = True
+        self.averaged_at = -1  # by `clock`
         self._flags = np.empty(0, np.int32)
         self._step: Step
         if link.id is not None:
@@ -82,6 +85,7 @@ class Agreement(Observer):
         step = self._step
         if news and record.decision and self.link.rank == 0:
             logger.info("%s", describe(record.decision, record.history, record.network, record.pinned))
+        self.averaged_at = next(clock)
         self.complete(step)
         if self.drift:
             self.drift.step(suspect=bool(step.traits & (Trait.SUSPECT | Trait.LATE)) and step.any(Fact.FRESH))

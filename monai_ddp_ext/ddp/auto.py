@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from monai_ddp_ext import patches
 from monai_ddp_ext.compat import torch as torch_compat
-from monai_ddp_ext.ddp.agreement import Agreement, Record
+from monai_ddp_ext.ddp.agreement import Agreement, Record, clock
 from monai_ddp_ext.ddp.analysis.usage import Fact, Step, Trait
 from monai_ddp_ext.ddp.backward import conclude
 from monai_ddp_ext.ddp.contents import Contents
@@ -40,7 +40,8 @@ class Averager(Agreement):
         # Since the optimizer's last step:
         self._forwarded = False
         self._averaged = False
-        self._bypassed = False  # gradients came from a pass that bypassed the wrapper, and are still local
+        self._bypassed: set[int] = set()  # the parameters that got a gradient from a pass that bypassed the wrapper
+        self._bypassed_at = -1  # by `clock`
         if self._reducer:
             _watched().add(self)
 
@@ -73,14 +74,16 @@ class Averager(Agreement):
             self.thresholds[awaited] = self._reducer.expected[awaited] - 1
 
     def pass_over(self) -> None:
-        self._bypassed |= bool(self.arrivals) and not self.accumulating
+        if self.arrivals and not self.accumulating:
+            self._bypassed.update(self.arrivals)
+            self._bypassed_at = next(clock)
         super().pass_over()
 
     def flush(self) -> list[int]:
         return self._reducer.flush(self.counts) if self._reducer else []
 
     def complete(self, step: Step) -> None:
-        self._averaged, self._bypassed = True, False
+        self._averaged, self._bypassed = True, set()
         if self._reducer:
             if step.traits & Trait.LATE:
                 self._check_order()
@@ -108,19 +111,29 @@ class Averager(Agreement):
 
     def catch_up(self) -> bool:
         """Start a late pass if backward never reached this rank's network (a constant loss): other ranks may wait."""
-        if self._forwarded and (self._bypassed or not self._averaged):
+        is_local = self._has_local_gradients()
+        if self._forwarded and (is_local or not self._averaged):
             self.forget_failed_pass()
             self.started()
             self.synchronised = self.reached = True
             self.traits |= Trait.LATE
             return True
-        if self._bypassed:
+        if is_local:
             self.traits |= Trait.SUSPECT
             self._warn_once("this step's gradients are not averaged. Call the wrapped network, not its .module.")
         return False
 
+    def _has_local_gradients(self) -> bool:
+        """A pass that bypassed this wrapper may have gone through another one around the same parameters."""
+        local = {id(self.parameters[index]) for index in self._bypassed}
+        for other in self.link.coordinator.networks.values() if local else ():
+            if isinstance(other, Agreement) and other.averaged_at > self._bypassed_at:
+                local.difference_update(map(id, other.parameters))
+        return bool(local)
+
     def stepped(self) -> None:
-        self._forwarded = self._averaged = self._bypassed = self.output_hidden = False
+        self._forwarded = self._averaged = self.output_hidden = False
+        self._bypassed.clear()
         self.traits |= Trait.STEPPED
 
     def _warn_once(self, text: str) -> None:

@@ -336,3 +336,39 @@ def test_a_skipped_backward_pass_is_noticed_within_steps(rank):
                 model(batch(step, rank)).square().mean().backward()
             optimizer.step()
     assert step <= 13
+
+
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@ranks(2)
+def test_wrapping_again_gives_the_mean_and_no_warning(rank, caplog):
+    for again, turns in [
+        (AutoDDP, [0, 1, 1, 1]),
+        (AutoDDP, [1, 0, 1, 0]),
+        (partial(AutoDDP, mode="default"), [0, 1, 1, 1]),
+        (lambda network: AutoDDP(nn.Sequential(network, nn.Identity())), [0, 1, 1, 1]),
+        (lambda network: AutoDDP(network[0]), [0, 1, 1, 1]),
+    ]:
+        network = nn.Sequential(nn.Linear(1, 1), nn.PReLU(init=1.0))
+        optimizer, wrappers = torch.optim.SGD(network.parameters(), lr=0), [AutoDDP(network)]
+        for turn in turns:
+            if turn == len(wrappers):
+                wrappers.append(again(network))
+            optimizer.zero_grad()
+            wrappers[turn](torch.tensor([float(rank)])).sum().backward()
+            optimizer.step()
+            assert network[0].weight.grad.item() == 0.5
+    assert warnings_in(caplog) == []
+
+
+@ranks(2)
+def test_a_second_wrapper_does_not_hide_gradients_that_stay_local(rank, caplog):
+    network = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    optimizer, whole, part = torch.optim.SGD(network.parameters(), lr=0), AutoDDP(network), AutoDDP(network[0])
+    whole.module[1](part(torch.tensor([float(rank)]))).sum().backward()
+    optimizer.step()
+    assert warnings_in(caplog) == [
+        "AutoDDP: in Sequential, this step's gradients are not averaged. Call the wrapped network, not its .module."
+    ]

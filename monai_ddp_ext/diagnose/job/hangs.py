@@ -70,6 +70,11 @@ def period(timeout: float | str) -> float:
     return 2.0 if isinstance(timeout, str) else min(2.0, max(0.1, timeout / 6))
 
 
+def least_limit(timeout: float | str) -> float:
+    """The shortest time without progress or work after which running workers can be called hung."""
+    return _LEAST_LIMIT if isinstance(timeout, str) else timeout
+
+
 def judge(snapshots: Sequence[Snapshot], timeout: float | str) -> Stall | None:
     if not snapshots or timeout == "off":
         return None

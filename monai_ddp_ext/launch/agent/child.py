@@ -15,13 +15,14 @@ from dataclasses import replace
 from typing import IO
 
 from monai_ddp_ext.diagnose.job.frames import Frame, frames_in, is_in_collective
-from monai_ddp_ext.diagnose.job.hangs import Snapshot
+from monai_ddp_ext.diagnose.job.hangs import Snapshot, least_limit
 from monai_ddp_ext.diagnose.job.records import Raised, WorkerRecord
 from monai_ddp_ext.launch import processes, protocol
 from monai_ddp_ext.launch.agent.activity import Activity
 from monai_ddp_ext.launch.agent.output import ErrorStream
 from monai_ddp_ext.launch.worker import stack_reporter
 from monai_ddp_ext.launch.worker.heartbeat import DONE
+from monai_ddp_ext.launch.worker.waiting import Waiting
 from monai_ddp_ext.variables import BACKEND, CHANNEL
 
 _BULK_BYTES = 2**20
@@ -36,6 +37,7 @@ class Child:
         stdout: IO[str] | None,
         stderr: ErrorStream,
         kill_pipe: int,
+        hang_timeout: float | str,
     ) -> None:
         self._end, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 * protocol.LARGEST_MESSAGE)
@@ -55,7 +57,7 @@ class Child:
             os.close(kill_pipe)
             stderr.start()
         self._on_nccl = env.get(BACKEND) == "nccl"
-        self._stderr, self._activity = stderr, Activity(self.process.pid)
+        self._stderr, self._activity = stderr, Activity(self.process.pid, least_limit(hang_timeout))
         self.record = replace(record, pid=self.process.pid)
         self._started = self._progressed = self._worked = self._moved = self._ran = self._answered = time.monotonic()
         self._last_heartbeat: float | None = None
@@ -63,6 +65,7 @@ class Child:
         self._frames: list[Frame] = []
         self._collectives: dict[str, int] = {}
         self._unfinished: bool | None = None
+        self._waiting: Waiting | None = None
         self.last_collectives: dict[str, int] = {}  # how many it had started when its script ended
         self._ready = self._dumped = False
         self._sent: set[int] = set()
@@ -108,7 +111,7 @@ class Child:
                     self._steps.append((now - self._last_heartbeat) / max(1, message["count"] - record.beats))
                 record.phase, record.beats = message["phase"], message["count"]
                 self._progressed, self._last_heartbeat = now, None if record.phase == DONE else now
-                self._frames, record.pending = [], None
+                self._frames, self._waiting, record.pending = [], None, None
             case "stack":
                 frames = [Frame(*frame) for frame in message["frames"]]
                 if message["collectives"] != self._collectives:
@@ -117,6 +120,7 @@ class Child:
                     self._moved = now
                 self._frames, self._collectives = frames, message["collectives"]
                 self._unfinished = message["unfinished"]
+                self._waiting = message["waiting"] and Waiting(**message["waiting"])
                 self.has_answered, self._answered, self._dumped = True, now, False
                 if not record.ended_by_us:
                     record.pending = message["pending"] and Raised.from_dict(message["pending"])
@@ -142,10 +146,10 @@ class Child:
         now = time.monotonic()
         if not self._activity.is_stopped():
             self._ran = now
-        moved = self._activity.bytes_moved
-        if self._activity.has_worked():
+        is_asleep = bool(self._frames) and "sleep(" in self._frames[-1].source
+        if self._activity.has_worked(self._waiting, is_asleep):
             self._worked = now
-        if is_in_collective(self._frames) and self._activity.bytes_moved - moved >= _BULK_BYTES:
+        if is_in_collective(self._frames) and self._activity.bytes_moved >= _BULK_BYTES:
             self._progressed = now  # one long transfer
 
     def dump_stack(self) -> None:

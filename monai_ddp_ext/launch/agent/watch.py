@@ -14,10 +14,10 @@ from monai_ddp_ext.diagnose.job import hangs
 from monai_ddp_ext.diagnose.job.hangs import Snapshot
 from monai_ddp_ext.diagnose.job.records import Ending, Outcome, WorkerRecord
 from monai_ddp_ext.launch import processes
-from monai_ddp_ext.launch.agent.activity import out_of_memory_kills
 from monai_ddp_ext.launch.agent.child import Child
 from monai_ddp_ext.launch.agent.nodes import Nodes
 from monai_ddp_ext.launch.agent.output import ErrorStream
+from monai_ddp_ext.launch.agent.usage import out_of_memory_kills
 from monai_ddp_ext.launch.job import SAVE_TIMEOUT
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class Watch:
             int(env["RANK"]), local_rank, self._elastic.node, socket.gethostname(), self._spec.devices[local_rank]
         )
         stream = ErrorStream(err.fileno() if err else self._stderr)
-        self._children.append(Child(argv, {**env, **own}, record, out, stream, self._kill_pipe))
+        self._children.append(Child(argv, {**env, **own}, record, out, stream, self._kill_pipe, self._spec.hang_timeout))
 
     def _watch(self, stop_signal: Callable[[], int | None]) -> Ending:
         timeout, nodes = self._spec.hang_timeout, self._nodes

@@ -8,12 +8,14 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from dataclasses import asdict
 from types import FrameType, TracebackType
 from typing import Any
 
 from monai_ddp_ext import patches
 from monai_ddp_ext.compat.torch import has_unfinished_collective
 from monai_ddp_ext.launch import protocol
+from monai_ddp_ext.launch.worker.waiting import what_main_awaits
 
 _MOST_FRAMES, _MOST_LINKS = 60, 8
 # A loader's error holds its worker's whole traceback, and all of it must fit one datagram.
@@ -32,7 +34,7 @@ def start(end: socket.socket) -> None:
 
 
 def _answer(end: socket.socket) -> None:
-    """Answer the agent's requests. This must read no file: the agent would count that I/O as the script's work."""
+    """Answer the agent's requests."""
     main = threading.main_thread().ident or 0
     with suppress(OSError):
         while end.recv(64):
@@ -45,7 +47,14 @@ def _answer(end: socket.socket) -> None:
             # A daemon thread that is inside torch when the interpreter shuts down aborts the process.
             is_alive = threading.main_thread().is_alive()
             counts, unfinished = (collectives(), has_unfinished_collective()) if is_alive else ({}, None)
-            protocol.post(end, kind="stack", frames=frames, collectives=counts, unfinished=unfinished, pending=pending)
+            facts = {"collectives": counts, "unfinished": unfinished, "pending": pending, "waiting": _waiting()}
+            protocol.post(end, kind="stack", frames=frames, **facts)
+
+
+def _waiting() -> dict[str, Any] | None:
+    with suppress(Exception):  # The other threads run on meanwhile. Without an answer, all their work counts.
+        return asdict(what_main_awaits())
+    return None
 
 
 def _frames(frame: FrameType | None) -> list[tuple[str, int, str]]:

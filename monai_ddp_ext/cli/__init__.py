@@ -7,11 +7,16 @@ import click
 
 from monai_ddp_ext import __version__
 from monai_ddp_ext.errors import DDPExtError, UsageError
+from monai_ddp_ext.launch import streams
 
 COMMANDS = ("bundle", "cases", "demo", "doctor", "explain", "inspect", "label", "mlflow", "models", "run")
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        streams.open_closed_streams()
+        return super().main(*args, **kwargs)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

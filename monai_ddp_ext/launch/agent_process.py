@@ -13,7 +13,7 @@ from typing import Any
 
 from monai_ddp_ext.diagnose.job.records import Ending, Outcome
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.launch import processes, protocol
+from monai_ddp_ext.launch import processes, protocol, streams
 from monai_ddp_ext.launch.job import SAVE_TIMEOUT, Job
 from monai_ddp_ext.launch.stopping import StopRequests
 from monai_ddp_ext.variables import JOB_MARK
@@ -39,6 +39,7 @@ class AgentLink:
     """Starts the agent at once, so that it imports torch while the supervisor checks the machine."""
 
     def __init__(self, job: Job, env: dict[str, str]) -> None:
+        streams.open_closed_streams()
         self._job_id = uuid.uuid4().hex
         job_ids = f"{os.environ.get(JOB_MARK, '')} {self._job_id}".strip()  # a worker may supervise a job itself
         ours, theirs = socket.socketpair()

@@ -1,5 +1,6 @@
 """Turn Ctrl-C, SIGTERM and their like into a request to stop, for as long as a job runs."""
 
+import logging
 import signal
 import threading
 import time
@@ -8,6 +9,7 @@ from typing import Any
 
 from monai_ddp_ext.compat.system import IS_WINDOWS
 from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.launch import streams
 from monai_ddp_ext.launch.job import Job
 
 _POSIX_ONLY = ("SIGHUP", "SIGQUIT", "SIGUSR1")
@@ -48,8 +50,10 @@ class StopRequests:
                     self._previous[number] = signal.signal(number, self._on_signal)
         return self
 
-    def _on_signal(self, number: int, _: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._received.append((number, time.monotonic()))
+        if frame and frame.f_code.co_filename == logging.__file__:  # Python goes back into a write that blocks.
+            streams.discard_if_unread(2)
 
     def __exit__(self, *_: object) -> None:
         for number, previous in self._previous.items():

@@ -16,7 +16,6 @@ import uuid
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import IO
 
 import psutil
 
@@ -24,8 +23,9 @@ from monai_ddp_ext.compat.system import why_unsupervised
 from monai_ddp_ext.devices.gpus import MASK
 from monai_ddp_ext.diagnose.job.records import Ending, Outcome, Raised, WorkerRecord
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.launch import processes, protocol
+from monai_ddp_ext.launch import processes, protocol, streams
 from monai_ddp_ext.launch.job import SAVE_TIMEOUT, Job
+from monai_ddp_ext.launch.output import Output, Relay
 from monai_ddp_ext.launch.ranks import NodeRanks, worker_variables
 from monai_ddp_ext.launch.stopping import StopRequests
 from monai_ddp_ext.variables import JOB_MARK, MESSAGE_FILE, PARENT
@@ -33,7 +33,7 @@ from monai_ddp_ext.variables import JOB_MARK, MESSAGE_FILE, PARENT
 logger = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
-_KEPT_BYTES = 2**15
+_WAIT_FOR_OUTPUT = 10.0
 _FLAGS_FOR_ONE_NODE = ("--standalone", "--nnodes=1", "--nnodes=1:1")
 
 
@@ -48,7 +48,8 @@ class Unsupervised:
                 f"{', '.join(flags)} cannot be used without supervision ({why_unsupervised()}). Leave it out to train "
                 "on one worker, or use Linux or WSL 2."
             )
-        self._env, self._job_id, self._stderr = env, uuid.uuid4().hex, b""
+        streams.open_closed_streams()
+        self._env, self._job_id = env, uuid.uuid4().hex
         _say_what_is_missing()
 
     def run(self, job: Job, attempt: int, may_restart: bool, stop: StopRequests) -> Outcome:
@@ -58,17 +59,16 @@ class Unsupervised:
             messages, started = Path(folder, "messages"), time.monotonic()
             messages.touch()
             env = self._environment(job, messages, attempt)
-            worker = subprocess.Popen([*entry, *map(str, job.argv)], env=env, cwd=job.cwd, stderr=subprocess.PIPE)
-            copier = threading.Thread(target=self._pass_on, args=(worker.stderr,), daemon=True)
-            copier.start()
-            self._wait(worker, job, stop, messages)
-            copier.join(5)
+            output = Output(logger.warning)
+            worker, errors = _start([*entry, *map(str, job.argv)], env, job, output)
+            self._wait(worker, job, stop, messages, output)
+            output.finish(_WAIT_FOR_OUTPUT, lambda: stop.signal)
             for line in messages.read_bytes().splitlines():
                 with suppress(ValueError):  # The worker may have been killed in mid-line.
                     _take(record, json.loads(line))
         record.pid, record.exit_code, record.ended_by_us = worker.pid, worker.returncode, bool(stop.signal)
         record.ended, record.seconds = time.time(), round(time.monotonic() - started, 1)
-        record.stderr = self._stderr.decode(errors="replace")
+        record.stderr = errors.tail()
         ending = Ending("failed" if record.exit_code or record.error else "finished")
         return Outcome(
             [record], [Ending("stopped", stop.signal) if stop.signal else ending], can_rendezvous_again=False
@@ -92,26 +92,29 @@ class Unsupervised:
             "USE_LIBUV": "0",  # torch for Windows is built without it.
         }
 
-    def _wait(self, worker: "subprocess.Popen[bytes]", job: Job, stop: StopRequests, messages: Path) -> None:
+    def _wait(self, worker: "subprocess.Popen[bytes]", job: Job, stop: StopRequests, messages: Path, output: Output) -> None:
         while worker.poll() is None and not stop.signal:
             time.sleep(0.05)
         if worker.poll() is None and stop.signal and os.name == "posix":  # On Windows, Ctrl-C has reached it too.
             worker.send_signal(stop.signal)
         deadline = time.monotonic() + job.stop_timeout + SAVE_TIMEOUT * (b"saves_on_signal" in messages.read_bytes())
         while worker.poll() is None and not stop.is_urgent and time.monotonic() < deadline:
+            output.drop_if_unread()
             time.sleep(0.05)
         worker.kill()
         worker.wait()
         self.close()
 
-    def _pass_on(self, stream: IO[bytes]) -> None:
-        """A crash in compiled code leaves its cause only in the error stream."""
-        with stream:
-            while data := os.read(stream.fileno(), 2**16):
-                self._stderr = (self._stderr + data)[-_KEPT_BYTES:]
-                with suppress(OSError):
-                    while data:
-                        data = data[os.write(2, data) :]
+
+def _start(argv: list[str], env: dict[str, str], job: Job, output: Output) -> tuple["subprocess.Popen[bytes]", Relay]:
+    with open(os.devnull, "wb") as null:
+        errors = output.errors_to(2 if streams.is_standard(2) else null.fileno())
+    stdin = None if streams.is_standard(0) else subprocess.DEVNULL
+    stdout = output.stdout if streams.is_standard(1) else subprocess.DEVNULL
+    try:
+        return subprocess.Popen(argv, env=env, cwd=job.cwd, stdin=stdin, stdout=stdout, stderr=errors.write_end), errors
+    finally:
+        output.start()
 
 
 def _take(record: WorkerRecord, message: protocol.Message) -> None:

@@ -1,6 +1,7 @@
 """One worker, as its agent sees it."""
 
 import json
+import math
 import os
 import signal
 import socket
@@ -19,7 +20,7 @@ from monai_ddp_ext.diagnose.job.hangs import Snapshot, least_limit
 from monai_ddp_ext.diagnose.job.records import Raised, WorkerRecord
 from monai_ddp_ext.launch import processes, protocol
 from monai_ddp_ext.launch.agent.activity import Activity
-from monai_ddp_ext.launch.agent.output import ErrorStream
+from monai_ddp_ext.launch.output import Relay
 from monai_ddp_ext.launch.worker import stack_reporter
 from monai_ddp_ext.launch.worker.heartbeat import DONE
 from monai_ddp_ext.launch.worker.waiting import Waiting
@@ -34,8 +35,8 @@ class Child:
         argv: Sequence[str],
         env: dict[str, str],
         record: WorkerRecord,
-        stdout: IO[str] | None,
-        stderr: ErrorStream,
+        stdout: IO[str] | int | None,
+        stderr: Relay,
         kill_pipe: int,
         hang_timeout: float | str,
     ) -> None:
@@ -60,6 +61,7 @@ class Child:
         self._stderr, self._activity = stderr, Activity(self.process.pid, least_limit(hang_timeout))
         self.record = replace(record, pid=self.process.pid)
         self._started = self._progressed = self._worked = self._moved = self._ran = self._answered = time.monotonic()
+        self._could_not_print = -math.inf
         self._last_heartbeat: float | None = None
         self._steps: deque[float] = deque(maxlen=50)
         self._frames: list[Frame] = []
@@ -165,6 +167,10 @@ class Child:
         """Restart the hang timers, after the agent itself was suspended."""
         self._progressed = self._worked = self._ran = time.monotonic()
 
+    def note_blocked_output(self) -> None:
+        """Time in which the job's output is not being read does not count towards a hang."""
+        self._could_not_print = time.monotonic()
+
     def snapshot(self, left: Sequence[dict[str, int]] = ()) -> Snapshot:
         """`left` holds the `last_collectives` of other workers."""
         now = time.monotonic()
@@ -173,7 +179,7 @@ class Child:
         return Snapshot.at(
             self._frames if self._dumped or not is_unresponsive else [],
             rank=self.record.rank,
-            without_progress=now - self._progressed,
+            without_progress=now - max(self._progressed, self._could_not_print),
             without_work=now - max(self._worked, self._moved, self._progressed),
             without_moving=now - self._moved,
             stopped=now - max(self._ran, self._progressed) if self._activity.is_stopped() else None,
@@ -200,8 +206,8 @@ class Child:
                 (os.killpg if whole_group else os.kill)(self.process.pid, number)
                 os.killpg(self.process.pid, signal.SIGCONT)
 
-    def close(self, timeout: float) -> WorkerRecord:
+    def close(self) -> WorkerRecord:
         self.update()
-        self.record.stderr = self._stderr.finish(timeout)
+        self.record.stderr = self._stderr.tail()
         self._end.close()
         return self.record

@@ -21,7 +21,7 @@ from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.compat.private import version_remedy
 from monai_ddp_ext.diagnose.job.records import Ending, Outcome
 from monai_ddp_ext.errors import UsageError
-from monai_ddp_ext.launch import processes
+from monai_ddp_ext.launch import processes, streams
 from monai_ddp_ext.launch.agent.watch import AttemptSpec, Watch, tolerated
 
 
@@ -106,5 +106,6 @@ def _silence_elastic() -> int:
 
 
 def main() -> None:
+    streams.open_closed_streams()
     end, supervisor_pid, kill_pipe = map(int, sys.argv[1:4])
     Agent(Connection(end), supervisor_pid, kill_pipe).serve(sys.argv[4:])

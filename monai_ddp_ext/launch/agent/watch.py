@@ -13,12 +13,12 @@ from typing import IO, TYPE_CHECKING
 from monai_ddp_ext.diagnose.job import hangs
 from monai_ddp_ext.diagnose.job.hangs import Snapshot
 from monai_ddp_ext.diagnose.job.records import Ending, Outcome, WorkerRecord
-from monai_ddp_ext.launch import processes
+from monai_ddp_ext.launch import processes, streams
 from monai_ddp_ext.launch.agent.child import Child
 from monai_ddp_ext.launch.agent.nodes import Nodes
-from monai_ddp_ext.launch.agent.output import ErrorStream
 from monai_ddp_ext.launch.agent.usage import out_of_memory_kills
 from monai_ddp_ext.launch.job import SAVE_TIMEOUT
+from monai_ddp_ext.launch.output import Output
 
 if TYPE_CHECKING:
     from monai_ddp_ext.launch.agent.elastic import Elastic
@@ -32,7 +32,7 @@ _WAIT_FOR_HELPERS = 0.5
 _WAIT_FOR_EXAMINATION = 60.0  # while a failed worker loads cases again, to find the one at fault
 _SILENCE_AFTER_FAILURE = 6.0  # after which a node is lost
 _SILENCE_WHILE_HEALTHY = 30.0
-_WAIT_FOR_READER = 30.0  # of our error stream, if it is slow
+_WAIT_FOR_OUTPUT = 30.0  # to be passed on, after the workers have ended
 _MEMORY_KILL_TAKES = 20.0  # from the kernel's decision to the end of a large process
 _WAIT_FOR_SIMULTANEOUS = 0.2  # for other failures of the same moment to arrive
 
@@ -65,6 +65,8 @@ class Watch:
     ) -> None:
         self._elastic, self._spec, self._stderr, self._kill_pipe, self._warn = elastic, spec, stderr, kill_pipe, warn
         self._children: list[Child] = []
+        self._output = Output(warn)
+        self._is_stopping = self._told_unread = False
         self._warned: set[int | None] = set()
         self._period = hangs.period(spec.hang_timeout)
         self._memory_kills, self._last_memory_kill = out_of_memory_kills(), -math.inf
@@ -72,12 +74,15 @@ class Watch:
     def run(self, stop_signal: Callable[[], int | None]) -> Outcome:
         elastic = self._elastic
         elastic.start_workers(self._spec.command, self._start)
+        self._output.start()
         state = {"workers": [asdict(child.record) for child in self._children], "may_restart": self._spec.may_restart}
         self._nodes = Nodes(elastic.store, elastic.node, elastic.nodes, state, elastic.nodes_waiting)
         ending = self._watch(stop_signal)
         self._nodes.publish(ending=asdict(ending), knows_cause=ending.kind in ("stopped", "hung", "regrouped"))
         saves = any(child.signal_handling.get("saves_on_signal") for child in self._children)
-        if saves and ending.kind == "followed" and self._another_node_was_stopped():
+        follows_stop = ending.kind == "followed" and self._another_node_was_stopped()
+        self._is_stopping = follows_stop or ending.kind == "stopped"
+        if saves and follows_stop:
             # Its workers tell ours at the step's end, and all of them save.
             self._wait(lambda: bool(stop_signal()) or not self._running(), self._spec.stop_timeout + SAVE_TIMEOUT)
         if ending.kind == "stopped":
@@ -93,7 +98,7 @@ class Watch:
                 if handling.get("saves_on_signal") and not (handling["has_handler"] or child.has_failed):
                     child.send_signal(signal.SIGKILL, whole_group=False)
             self._end_workers(signal.SIGTERM, _WAIT_FOR_EXIT)
-        return self._with_other_nodes(ending, self._clean_up(), stop_signal)
+        return self._with_other_nodes(ending, self._clean_up(stop_signal), stop_signal)
 
     def _another_node_was_stopped(self) -> bool:
         return any(state.get("ending", {}).get("kind") == "stopped" for state in self._nodes.others.values())
@@ -111,8 +116,8 @@ class Watch:
         record = WorkerRecord(
             int(env["RANK"]), local_rank, self._elastic.node, socket.gethostname(), self._spec.devices[local_rank]
         )
-        stream = ErrorStream(err.fileno() if err else self._stderr)
-        self._children.append(Child(argv, {**env, **own}, record, out, stream, self._kill_pipe, self._spec.hang_timeout))
+        outputs = out or self._output.stdout, self._output.errors_to(err.fileno() if err else self._stderr)
+        self._children.append(Child(argv, {**env, **own}, record, *outputs, self._kill_pipe, self._spec.hang_timeout))
 
     def _watch(self, stop_signal: Callable[[], int | None]) -> Ending:
         timeout, nodes = self._spec.hang_timeout, self._nodes
@@ -133,6 +138,7 @@ class Watch:
                 for child in self._children:
                     child.reset_timers()
             last_turn = now
+            self._allow_for_unread_output()
             if any(state.get("ending", {}).get("kind") not in (None, "finished") for state in nodes.others.values()):
                 return Ending("followed")
             if nodes.silent(silence):
@@ -146,6 +152,15 @@ class Watch:
                 if timeout != "off" and (stall := self._check_for_hang()):
                     return Ending("hung", stall=stall)
             time.sleep(_POLL)
+
+    def _allow_for_unread_output(self) -> None:
+        if seconds := self._output.unread_for:
+            for child in self._children:
+                child.note_blocked_output()
+            is_long = seconds > hangs.least_limit(self._spec.hang_timeout)
+            if is_long and not self._told_unread and streams.is_writable(self._stderr):
+                self._told_unread = True
+                self._warn(f"The job's output has not been read for {seconds:.0f} s. Workers that print wait for that.")
 
     def _check_for_hang(self) -> hangs.Stall | None:
         """Only workers without recent progress are asked for their stack."""
@@ -218,7 +233,7 @@ class Watch:
             child.send_signal(signal.SIGKILL)
         self._wait(lambda: not self._running(), 1)
 
-    def _clean_up(self) -> list[WorkerRecord]:
+    def _clean_up(self, stop_signal: Callable[[], int | None]) -> list[WorkerRecord]:
         # End the loader workers first: the helpers that free shared memory exit by themselves after them.
         groups = {child.process.pid for child in self._children}
         for process in processes.descendants():
@@ -228,7 +243,8 @@ class Watch:
         self._wait(lambda: not processes.descendants(), _WAIT_FOR_HELPERS)
         if stuck := processes.kill_all(processes.descendants, timeout=1.5):
             self._warn(f"Processes {stuck} are stuck in the kernel and cannot be killed. Check the GPUs and mounts.")
-        records = [child.close(0.5 if stuck else _WAIT_FOR_READER) for child in self._children]
+        self._output.finish(0.5 if stuck else _WAIT_FOR_OUTPUT, lambda: self._is_stopping or stop_signal())
+        records = [child.close() for child in self._children]
         processes.reap_orphans()
         with tolerated("close the workers' log files", self._warn):
             self._elastic.workers.finish()
@@ -275,6 +291,8 @@ class Watch:
         return [child for child in self._children if child.is_running]
 
     def _update(self) -> None:
+        if self._is_stopping:
+            self._output.drop_if_unread()
         for child in self._children:
             child.update()
 

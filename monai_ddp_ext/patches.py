@@ -41,6 +41,12 @@ PATCHES = {
         "Collections take a sixth of that time, at every restart.",
         "launch/test_garbage.py::test_nothing_is_collected_during_the_import_and_everything_can_be_after_it",
     ),
+    # In a supervised worker, and once an AutoDDP spans all ranks.
+    "ignite_setup": Patch(
+        "ignite.distributed's count of the workers on a node",
+        "Ignite counts them with a collective at its first use, which hangs in a saver that only rank 0 builds.",
+        "launch/test_handlers_on_one_rank.py::test_a_saver_on_rank_0_only_hangs_the_stock_stack_and_trains_here",
+    ),
     # In a supervised worker, unless `cases` is off.
     "batch_indices": Patch(
         "the iterators of torch's DataLoader and of MONAI's ThreadBuffer",

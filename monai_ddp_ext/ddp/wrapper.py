@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
 
+from monai_ddp_ext.after_import import after_import
+from monai_ddp_ext.compat import ignite as ignite_compat
 from monai_ddp_ext.compat import torch as torch_compat
 from monai_ddp_ext.ddp.agreement import Record
 from monai_ddp_ext.ddp.analysis.guard import Guard
@@ -84,6 +87,8 @@ class AutoDDP(DistributedDataParallel):
         self._watch(link)
         link.connect(self._watcher)
         link.control.connect()
+        if link.size == dist.get_world_size():  # All ranks must set Ignite up in the same way.
+            _adapt_ignite()
 
     @property
     def decision(self) -> Decision | None:
@@ -200,3 +205,9 @@ class AutoDDP(DistributedDataParallel):
                 f"AutoDDP's mode \"auto\" does not support {feature}, which only torch's own reducer does. Pin a mode: "
                 'mode="default", "find_unused" or "static_graph". `monai-ddp inspect` says which one a network needs.'
             )
+
+
+@cache
+def _adapt_ignite() -> None:
+    """For a script under another launcher. A supervised worker has done this already."""
+    after_import(ignite_compat.NATIVE_MODEL, ignite_compat.set_up_without_collectives)

@@ -22,6 +22,7 @@ from monai_ddp_ext.demo.cases import cut_cases
 from monai_ddp_ext.events import add_first, attached
 from monai_ddp_ext.label import ResilientTrainTask
 from tests.conftest import needs_radiology
+from tests.handlers.ranks import on_ranks
 from tests.label.tiny_app.main import MODELS, Infer, Net, TinyApp, Train
 
 OVERRIDDEN = (
@@ -171,3 +172,16 @@ def test_an_engine_keeps_its_step_and_its_handlers_in_order():
         engine.add_event_handler(Events.STARTED, lambda _, handler=handler: handler)
     assert [entry[0](None) for entry in engine._event_handlers[Events.STARTED]] == [repr, str]
     assert engine._process_function is step
+
+
+def test_ignite_counts_a_nodes_workers_with_a_collective_at_its_first_use():
+    def first_use():
+        import ignite.distributed as idist
+        from ignite.distributed.comp_models.native import _NativeDistModel
+
+        os.environ["LOCAL_RANK"] = str(torch.distributed.get_rank())
+        stock, calls = _NativeDistModel._compute_nproc_per_node, []
+        _NativeDistModel._compute_nproc_per_node = lambda model: calls.append(1) or stock(model)
+        return idist.get_rank(), idist.get_nproc_per_node(), len(calls)
+
+    assert on_ranks(2, first_use) == [(0, 2, 1), (1, 2, 1)]

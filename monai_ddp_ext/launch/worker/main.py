@@ -19,6 +19,7 @@ from types import ModuleType, TracebackType
 
 from monai_ddp_ext import notices
 from monai_ddp_ext.after_import import after_import
+from monai_ddp_ext.compat import ignite as ignite_compat
 from monai_ddp_ext.launch import protocol
 from monai_ddp_ext.launch.worker import garbage, heartbeat, stack_reporter, time_limit
 from monai_ddp_ext.variables import DEVICE, EXAMINER, INSTRUMENT, SEED, SETUP
@@ -56,6 +57,7 @@ def main() -> None:
         _print(error)
 
     garbage.install()
+    after_import(ignite_compat.NATIVE_MODEL, ignite_compat.set_up_without_collectives)
     if examiner := os.environ.pop(EXAMINER, None):
         examine = pkgutil.resolve_name(examiner)(fail)
     instrument = os.environ.pop(INSTRUMENT, None)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from monai_ddp_ext.diagnose.job.frames import Frame, is_awaiting_helper, is_in_backward, is_in_collective, location
+from monai_ddp_ext.diagnose.job.handler_frames import communicating_handlers
 
 # Seconds, where the user set no timeout.
 _STOPPED_LIMIT, _LEAST_LIMIT, _SUSPICION = 15.0, 60.0, 300.0
@@ -43,11 +44,19 @@ class Snapshot:
     """A collective that it started has not completed, or never can. None if that is not known."""
     on_nccl: bool = False
     awaits_helper: bool = False
+    handlers: list[str] = field(default_factory=list)
+    """The Ignite handlers inside which it waits for other workers, outermost first."""
 
     @classmethod
     def at(cls, frames: Sequence[Frame], **facts: Any) -> "Snapshot":
-        where = {"in_collective": is_in_collective(frames), "in_backward": is_in_backward(frames)}
-        return cls(**{**where, "awaits_helper": is_awaiting_helper(frames), "location": location(frames), **facts})
+        where: dict[str, Any] = {
+            "in_collective": is_in_collective(frames),
+            "in_backward": is_in_backward(frames),
+            "awaits_helper": is_awaiting_helper(frames),
+            "location": location(frames),
+            "handlers": communicating_handlers(frames),
+        }
+        return cls(**{**where, **facts})
 
     @property
     def may_be_waiting(self) -> bool:

@@ -1,0 +1,55 @@
+"""Tell from a failed attempt's records that a handler communicates on some ranks only, and name it."""
+
+from collections.abc import Sequence
+
+from monai_ddp_ext.diagnose.job.frames import location
+from monai_ddp_ext.diagnose.job.handler_frames import communicating_handlers
+from monai_ddp_ext.diagnose.job.records import WorkerRecord
+
+_SHOWN = 3
+
+
+def one_sided_handler(records: Sequence[WorkerRecord]) -> tuple[int, str] | None:
+    """The first rank that waits in such a handler, and the evidence.
+
+    A worker that is merely late for the handler would still arrive. So each must be waiting too, or have ended.
+    """
+    inside = {record.rank: handlers for record in records if (handlers := _handlers(record))}
+    by_name: dict[str, list[int]] = {}
+    for rank, handlers in inside.items():
+        by_name.setdefault(handlers[-1], []).append(rank)
+    others = [record for record in records if record.rank not in inside]
+    if not by_name or (len(by_name) == 1 and not others) or not all(map(_will_not_arrive, others)):
+        return None
+
+    lines, groups = [], sorted(by_name.values(), key=len)
+    for ranks in groups[:_SHOWN]:
+        *outer, name = inside[ranks[0]]
+        who = f"worker {ranks[0]}" if len(ranks) == 1 else f"workers {', '.join(map(str, ranks))}"
+        lines.append(f"{name}{f', under {outer[-1]},' if outer else ''} makes a collective call on {who} only.")
+    if others:
+        more = f" {len(others) - 1} more did not make that call either." * (len(others) > 1)
+        lines.append(f"Worker {others[0].rank} {_elsewhere(others[0])}.{more}")
+    return groups[0][0], "\n".join(lines)
+
+
+def _handlers(record: WorkerRecord) -> list[str]:
+    if record.error:
+        return communicating_handlers(record.error.own[-1].frames)
+    return record.snapshot.handlers if record.snapshot and record.snapshot.stopped is None else []
+
+
+def _will_not_arrive(record: WorkerRecord) -> bool:
+    if record.error:
+        return record.error.is_from_group
+    if snapshot := record.snapshot:
+        return bool(record.returned) or (snapshot.may_be_waiting and snapshot.stopped is None)
+    return not (record.lost or record.ended_by_us)
+
+
+def _elsewhere(record: WorkerRecord) -> str:
+    if record.error:
+        return f"waited in another call, at {location(record.error.own[-1].frames)}"
+    if record.snapshot and not record.returned:
+        return f"waits in another call, at {record.snapshot.location}"
+    return "has ended without making it"

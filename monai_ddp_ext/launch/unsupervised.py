@@ -92,7 +92,9 @@ class Unsupervised:
             "USE_LIBUV": "0",  # torch for Windows is built without it.
         }
 
-    def _wait(self, worker: "subprocess.Popen[bytes]", job: Job, stop: StopRequests, messages: Path, output: Output) -> None:
+    def _wait(
+        self, worker: "subprocess.Popen[bytes]", job: Job, stop: StopRequests, messages: Path, output: Output
+    ) -> None:
         while worker.poll() is None and not stop.signal:
             time.sleep(0.05)
         if worker.poll() is None and stop.signal and os.name == "posix":  # On Windows, Ctrl-C has reached it too.

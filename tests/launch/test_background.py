@@ -82,7 +82,9 @@ def test_our_own_system_metrics_hide_no_deadlock(attempts):
     )
     assert verdict.cause == "hang" and "threading.Event().wait()" in verdict.evidence
     with closing(sqlite3.connect(attempts.job.state_dir / "system.db")) as store:
-        assert store.execute("select count(distinct timestamp) from metrics where key like 'system/%'").fetchone()[0] > 3
+        assert (
+            store.execute("select count(distinct timestamp) from metrics where key like 'system/%'").fetchone()[0] > 3
+        )
 
 
 # Each helper looks just like a monitor: it writes a byte and sleeps. Only the main thread's wait tells them apart.

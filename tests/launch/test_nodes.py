@@ -1,5 +1,6 @@
 """Two nodes, as two agents on this machine."""
 
+import re
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -123,3 +124,41 @@ def test_a_job_with_a_range_of_sizes_grows_and_shrinks(tmp_path):
         ("failed", 2),
         ("finished", 1),
     ]
+
+
+SAVING = """
+    from monai_ddp_ext import Resumable
+    network = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    optimizer = torch.optim.SGD(network.parameters(), 0.1)
+    training = Resumable("run", network=network, optimizer=optimizer)
+    for epoch in training.epochs(1):
+        for step in training.batches(torch.utils.data.DataLoader(range(4))):
+            print("step", int(step))
+            if step == 1 and not os.path.exists("started"):
+                open("started", "w").close()
+                time.sleep(2)  # A step that outlasts the time which workers get after a failure.
+                open("mid_step", "w").close()
+                time.sleep(4)
+            network(torch.ones(1)).sum().backward()
+            optimizer.step()
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("rendezvous", "first", "later"), [(static, 1, None), (c10d, 0, None), (static, 0, 1)])
+def test_every_nodes_workers_save_when_one_node_is_stopped(tmp_path, rendezvous, first, later):
+    arguments = ["--max-restarts=2", write_script(tmp_path, SAVING, group=True)]
+    with two_nodes(tmp_path, rendezvous, *arguments) as nodes:
+        wait_for_workers(nodes)
+        nodes[first].terminate()
+        if later:
+            wait_until((nodes[later].folder / "mid_step").exists)
+            nodes[later].terminate()
+        for code, report, output in [node.ended() for node in nodes]:
+            assert (code, [each["status"] for each in report["attempts"]]) == (1, ["stopped"]), output
+            assert "SIGTERM" in report["evidence"] and "step 2" in report["evidence"], output
+            assert "Traceback" not in output
+    with two_nodes(tmp_path, rendezvous, *arguments) as nodes:
+        for code, _, output in [node.ended() for node in nodes]:
+            assert (code, re.findall(r"^step (\d)", output, re.MULTILINE)) == (0, ["2", "3"]), output

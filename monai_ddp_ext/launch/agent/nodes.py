@@ -9,6 +9,8 @@ from typing import Any
 from monai_ddp_ext.launch.protocol import Message
 
 _PERIOD = 0.25
+# Seconds after which a node is lost.
+SILENCE_AFTER_FAILURE, SILENCE_WHILE_HEALTHY = 6.0, 30.0
 
 
 class Nodes:
@@ -41,6 +43,10 @@ class Nodes:
             if "records" not in state
             and (self.store_is_gone or state.get("has_left") or now - self._heard[node] > seconds)
         ]
+
+    def has_all_records(self, silence: float) -> bool:
+        """Whether every node has published its final records, or is lost."""
+        return sum("records" not in state for state in self.others.values()) == len(self.silent(silence))
 
     def has_store(self, within: float) -> bool:
         return not self.store_is_gone and time.monotonic() - self._exchanged < within

@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import IO, TYPE_CHECKING
 
 from monai_ddp_ext.diagnose.job import hangs
@@ -15,7 +15,8 @@ from monai_ddp_ext.diagnose.job.hangs import Snapshot
 from monai_ddp_ext.diagnose.job.records import Ending, Outcome, WorkerRecord
 from monai_ddp_ext.launch import processes, streams
 from monai_ddp_ext.launch.agent.child import Child
-from monai_ddp_ext.launch.agent.nodes import Nodes
+from monai_ddp_ext.launch.agent.nodes import SILENCE_AFTER_FAILURE, SILENCE_WHILE_HEALTHY, Nodes
+from monai_ddp_ext.launch.agent.outcome import with_other_nodes
 from monai_ddp_ext.launch.agent.usage import out_of_memory_kills
 from monai_ddp_ext.launch.job import SAVE_TIMEOUT
 from monai_ddp_ext.launch.output import Output
@@ -30,8 +31,6 @@ _WAIT_FOR_ANSWERS = 0.5
 _WAIT_FOR_EXIT = 3.0  # between SIGTERM and SIGKILL
 _WAIT_FOR_HELPERS = 0.5
 _WAIT_FOR_EXAMINATION = 60.0  # while a failed worker loads cases again, to find the one at fault
-_SILENCE_AFTER_FAILURE = 6.0  # after which a node is lost
-_SILENCE_WHILE_HEALTHY = 30.0
 _WAIT_FOR_OUTPUT = 30.0  # to be passed on, after the workers have ended
 _MEMORY_KILL_TAKES = 20.0  # from the kernel's decision to the end of a large process
 _WAIT_FOR_SIMULTANEOUS = 0.2  # for other failures of the same moment to arrive
@@ -80,11 +79,14 @@ class Watch:
         ending = self._watch(stop_signal)
         self._nodes.publish(ending=asdict(ending), knows_cause=ending.kind in ("stopped", "hung", "regrouped"))
         saves = any(child.signal_handling.get("saves_on_signal") for child in self._children)
-        follows_stop = ending.kind == "followed" and self._another_node_was_stopped()
+        follows_stop = ending.kind in ("followed", "failed") and self._another_node_was_stopped()
         self._is_stopping = follows_stop or ending.kind == "stopped"
         if saves and follows_stop:
             # Its workers tell ours at the step's end, and all of them save.
             self._wait(lambda: bool(stop_signal()) or not self._running(), self._spec.stop_timeout + SAVE_TIMEOUT)
+            if number := stop_signal():  # A scheduler signals the nodes one after another. Ours may still be saving.
+                ending = Ending("stopped", signal=number)
+                self._nodes.publish(ending=asdict(ending))
         if ending.kind == "stopped":
             self._end_workers(ending.signal or signal.SIGTERM, self._spec.stop_timeout + SAVE_TIMEOUT * saves)
         elif ending.kind != "finished":
@@ -98,7 +100,11 @@ class Watch:
                 if handling.get("saves_on_signal") and not (handling["has_handler"] or child.has_failed):
                     child.send_signal(signal.SIGKILL, whole_group=False)
             self._end_workers(signal.SIGTERM, _WAIT_FOR_EXIT)
-        return self._with_other_nodes(ending, self._clean_up(stop_signal), stop_signal)
+        records = self._clean_up(stop_signal)
+        self._nodes.publish(records=[asdict(record) for record in records])
+        if saves and ending.kind == "stopped":  # Only rank 0's record says what was saved.
+            self._wait(lambda: self._nodes.has_all_records(SILENCE_AFTER_FAILURE), SILENCE_AFTER_FAILURE)
+        return with_other_nodes(elastic, self._nodes, ending, records, stop_signal)
 
     def _another_node_was_stopped(self) -> bool:
         return any(state.get("ending", {}).get("kind") == "stopped" for state in self._nodes.others.values())
@@ -121,7 +127,7 @@ class Watch:
 
     def _watch(self, stop_signal: Callable[[], int | None]) -> Ending:
         timeout, nodes = self._spec.hang_timeout, self._nodes
-        silence = _SILENCE_WHILE_HEALTHY if isinstance(timeout, str) else min(_SILENCE_WHILE_HEALTHY, max(timeout, 10))
+        silence = SILENCE_WHILE_HEALTHY if isinstance(timeout, str) else min(SILENCE_WHILE_HEALTHY, max(timeout, 10))
         last_turn = last_check = time.monotonic()
         while True:
             self._update()
@@ -249,43 +255,6 @@ class Watch:
         with tolerated("close the workers' log files", self._warn):
             self._elastic.workers.finish()
         return records
-
-    def _with_other_nodes(
-        self, ending: Ending, records: list[WorkerRecord], stop_signal: Callable[[], int | None]
-    ) -> Outcome:
-        """Every node gets every rank's record, so all reach the same verdict."""
-        nodes = self._nodes
-        nodes.publish(records=[asdict(record) for record in records])
-        silence = _SILENCE_WHILE_HEALTHY if ending.kind == "finished" else _SILENCE_AFTER_FAILURE
-        while ending.kind != "stopped":
-            if number := stop_signal():
-                ending = Ending("stopped", signal=number)
-            if sum("records" not in state for state in nodes.others.values()) == len(nodes.silent(silence)):
-                break
-            time.sleep(_POLL)
-
-        endings, lost = {self._elastic.node: ending}, []
-        for node, state in list(nodes.others.items()):
-            if "ending" in state:
-                endings[node] = Ending.from_dict(state["ending"])
-            if "records" in state:
-                records += map(WorkerRecord.from_dict, state["records"])
-            elif ending.kind != "stopped":
-                lost.append(node)
-                records += (replace(WorkerRecord.from_dict(each), lost=True) for each in state.get("workers", ()))
-        has_store = nodes.has_store(_SILENCE_AFTER_FAILURE / 2)
-        nodes.close(lost)
-        gone = {*lost, *(node for node, each in endings.items() if each.kind == "stopped")}
-        if all(each.kind != "regrouped" for each in endings.values()):
-            gone |= {node for node, state in nodes.others.items() if not state.get("may_restart")}
-        enough = not self._elastic.is_static and self._elastic.nodes - len(gone) >= self._elastic.min_nodes
-        return Outcome(
-            sorted(records, key=lambda record: record.rank),
-            [endings.get(node, Ending("followed")) for node in range(self._elastic.nodes)],
-            self._elastic.node,
-            lost,
-            can_rendezvous_again=not gone or (enough and has_store),
-        )
 
     def _running(self) -> list[Child]:
         return [child for child in self._children if child.is_running]

@@ -13,7 +13,7 @@ from functools import partial
 from monai_ddp_ext.compat.system import IS_WINDOWS
 from monai_ddp_ext.launch.streams import WAIT_AFTER_STOP
 
-_KEPT_BYTES = 2**15
+_KEPT_BYTES = 2**17  # room for the stacks of a hundred threads
 _ATOMIC_BYTES = getattr(select, "PIPE_BUF", 4096)
 _NOTICEABLE = 0.1  # seconds in one write
 

@@ -24,6 +24,7 @@ from monai_ddp_ext.devices.gpus import MASK
 from monai_ddp_ext.diagnose.job.records import Ending, Outcome, Raised, WorkerRecord
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.launch import processes, protocol, streams
+from monai_ddp_ext.launch.crash_dump import with_one_stack
 from monai_ddp_ext.launch.job import SAVE_TIMEOUT, Job
 from monai_ddp_ext.launch.output import Output, Relay
 from monai_ddp_ext.launch.ranks import NodeRanks, worker_variables
@@ -68,7 +69,7 @@ class Unsupervised:
                     _take(record, json.loads(line))
         record.pid, record.exit_code, record.ended_by_us = worker.pid, worker.returncode, bool(stop.signal)
         record.ended, record.seconds = time.time(), round(time.monotonic() - started, 1)
-        record.stderr = errors.tail()
+        record.stderr = with_one_stack(errors.tail())
         ending = Ending("failed" if record.exit_code or record.error else "finished")
         return Outcome(
             [record], [Ending("stopped", stop.signal) if stop.signal else ending], can_rendezvous_again=False

@@ -137,3 +137,15 @@ def test_a_rank_that_leaves_early_is_blamed_and_not_those_that_miss_it(attempts)
     verdict = attempts("for _ in range(3 - rank): dist.all_reduce(torch.ones(1))", group=True)
     assert (verdict.rank, verdict.summary) == (1, "it left early")
     assert attempts.outcome.records[0].error.is_secondary
+
+
+def test_a_crash_among_many_threads_shows_the_line_that_crashed(attempts):
+    body = """
+        import ctypes, threading
+        def crash(): ctypes.string_at(0)
+        for _ in range(90): threading.Thread(target=threading.Event().wait, daemon=True).start()
+        threading.Thread(target=crash).start()
+        time.sleep(60)
+    """
+    verdict = attempts(body, workers=1)
+    assert verdict.summary == "crashed with SIGSEGV" and "def crash(): ctypes.string_at(0)" in verdict.evidence

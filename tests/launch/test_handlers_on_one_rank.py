@@ -116,6 +116,23 @@ def test_a_scripts_own_handler_is_named(attempts, limit, timeout):
     assert verdict.evidence.startswith("ScoreLogger makes a collective call on worker 1 only.\nWorker 0 wait")
 
 
+@extended
+@pytest.mark.parametrize(("in_handler", "in_step"), [(2, 200), (200, 2)], ids=["it aborts", "the other aborts"])
+def test_a_handler_is_named_when_gloo_aborts_on_the_size_of_a_message(attempts, in_handler, in_step):
+    body = f"""
+        from ignite.engine import Engine, Events
+        def gather(size): dist.all_gather([torch.ones(size), torch.ones(size)], torch.ones(size))
+        def log_scores(): gather({in_handler}), gather({in_handler})  # The first can return on the other's data.
+        trainer = Engine(lambda *_: gather({in_step}))
+        if rank == 0: trainer.add_event_handler(Events.EPOCH_COMPLETED, log_scores)
+        trainer.run([0], max_epochs=3)
+    """
+    verdict = attempts(body, group=True, hang_timeout=30)
+    assert -signal.SIGABRT in [record.exit_code for record in attempts.outcome.records]
+    assert (verdict.cause, verdict.rank) == ("collective_mismatch", 0), verdict.evidence
+    assert verdict.evidence.startswith("log_scores makes a collective call on worker 0 only.\nWorker 1 wait")
+
+
 def test_handlers_are_read_from_real_stacks_and_a_step_is_none():
     found = []
 

@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 
-from monai_ddp_ext.diagnose.job.frames import location
+from monai_ddp_ext.diagnose.job.frames import Frame, frames_in, location
 from monai_ddp_ext.diagnose.job.handler_frames import communicating_handlers
 from monai_ddp_ext.diagnose.job.records import WorkerRecord
 
 _SHOWN = 3
+
+
+def may_be_mismatch(cause: str, evidence: str) -> bool:
+    """Calls that do not match either wait for ever or, on gloo, abort on the size of a message."""
+    return cause in ("hang", "collective_mismatch") or "op.preamble.length" in evidence
 
 
 def one_sided_handler(records: Sequence[WorkerRecord]) -> tuple[int, str] | None:
@@ -33,9 +38,16 @@ def one_sided_handler(records: Sequence[WorkerRecord]) -> tuple[int, str] | None
     return groups[0][0], "\n".join(lines)
 
 
-def _handlers(record: WorkerRecord) -> list[str]:
+def _failed_at(record: WorkerRecord) -> list[Frame]:
     if record.error:
-        return communicating_handlers(record.error.own[-1].frames)
+        return record.error.own[-1].frames
+    _, has_crashed, dump = record.stderr.rpartition("Fatal Python error")
+    return frames_in(dump)[::-1] if has_crashed and record.exit_code else []
+
+
+def _handlers(record: WorkerRecord) -> list[str]:
+    if frames := _failed_at(record):
+        return communicating_handlers(frames)
     return record.snapshot.handlers if record.snapshot and record.snapshot.stopped is None else []
 
 
@@ -48,8 +60,8 @@ def _will_not_arrive(record: WorkerRecord) -> bool:
 
 
 def _elsewhere(record: WorkerRecord) -> str:
-    if record.error:
-        return f"waited in another call, at {location(record.error.own[-1].frames)}"
+    if frames := _failed_at(record):
+        return f"waited in another call, at {location(frames)}"
     if record.snapshot and not record.returned:
         return f"waits in another call, at {record.snapshot.location}"
     return "has ended without making it"

@@ -20,6 +20,7 @@ from monai_ddp_ext.diagnose.job.hangs import Snapshot, least_limit
 from monai_ddp_ext.diagnose.job.records import Raised, WorkerRecord
 from monai_ddp_ext.launch import processes, protocol
 from monai_ddp_ext.launch.agent.activity import Activity
+from monai_ddp_ext.launch.crash_dump import with_one_stack
 from monai_ddp_ext.launch.output import Relay
 from monai_ddp_ext.launch.worker import stack_reporter
 from monai_ddp_ext.launch.worker.heartbeat import DONE
@@ -208,6 +209,6 @@ class Child:
 
     def close(self) -> WorkerRecord:
         self.update()
-        self.record.stderr = self._stderr.tail()
+        self.record.stderr = with_one_stack(self._stderr.tail())
         self._end.close()
         return self.record

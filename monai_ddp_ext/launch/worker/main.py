@@ -28,7 +28,7 @@ from monai_ddp_ext.variables import DEVICE, EXAMINER, INSTRUMENT, SEED, SETUP
 def main() -> None:
     pid, end = os.getpid(), heartbeat.supervisor() or heartbeat.message_file()
     assert end, "a worker is started by `supervise`"
-    faulthandler.enable(2, all_threads=False)
+    faulthandler.enable(2)  # for all threads, since one that crashes in gloo has no stack to show
     if isinstance(end, Path):
         from monai_ddp_ext.launch.unsupervised import end_with_parent
 

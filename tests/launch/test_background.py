@@ -46,6 +46,7 @@ DEADLOCKS = {
 }
 
 
+@extended
 def test_monitors_hide_no_deadlock_on_one_rank_while_the_other_waits(attempts):
     body = f"{MONITORS}start_monitors()\ndist.barrier()\nif rank: threading.Event().wait()\ndist.barrier()"
     verdict = attempts(body, group=True, hang_timeout=2)
@@ -53,7 +54,7 @@ def test_monitors_hide_no_deadlock_on_one_rank_while_the_other_waits(attempts):
 
 
 @pytest.mark.parametrize(
-    "kind", [kind if kind in ("lock", "loop") else pytest.param(kind, marks=extended) for kind in DEADLOCKS]
+    "kind", [kind if kind == "event" else pytest.param(kind, marks=extended) for kind in DEADLOCKS]
 )
 def test_monitors_hide_no_deadlock_of_any_kind(attempts, kind):
     body = f"{MONITORS}{LOADER * (kind == 'loader')}start_monitors()\n{DEADLOCKS[kind]}"
@@ -166,8 +167,8 @@ def thread_loader_with_workers():
 @pytest.mark.parametrize(
     "helpers",
     [
-        "joined, queued, polled, process_pool, busy_without_a_link",
-        pytest.param("event, locked, thread_pool, event_loop, at_exit", marks=extended),
+        "queued, polled, process_pool, busy_without_a_link",
+        pytest.param("joined, event, locked, thread_pool, event_loop, at_exit", marks=extended),
         pytest.param("program, program_of_a_thread, polled_program, short_programs", marks=extended),
         pytest.param("cache, smart_cache, loader, thread_loader, thread_loader_with_workers", marks=extended),
     ],

@@ -1,6 +1,7 @@
 """One worker, as its agent sees it."""
 
 import json
+import math
 import os
 import signal
 import socket
@@ -15,13 +16,15 @@ from dataclasses import replace
 from typing import IO
 
 from monai_ddp_ext.diagnose.job.frames import Frame, frames_in, is_in_collective
-from monai_ddp_ext.diagnose.job.hangs import Snapshot
+from monai_ddp_ext.diagnose.job.hangs import Snapshot, least_limit
 from monai_ddp_ext.diagnose.job.records import Raised, WorkerRecord
 from monai_ddp_ext.launch import processes, protocol
 from monai_ddp_ext.launch.agent.activity import Activity
-from monai_ddp_ext.launch.agent.output import ErrorStream
+from monai_ddp_ext.launch.crash_dump import with_one_stack
+from monai_ddp_ext.launch.output import Relay
 from monai_ddp_ext.launch.worker import stack_reporter
 from monai_ddp_ext.launch.worker.heartbeat import DONE
+from monai_ddp_ext.launch.worker.waiting import Waiting
 from monai_ddp_ext.variables import BACKEND, CHANNEL
 
 _BULK_BYTES = 2**20
@@ -33,9 +36,10 @@ class Child:
         argv: Sequence[str],
         env: dict[str, str],
         record: WorkerRecord,
-        stdout: IO[str] | None,
-        stderr: ErrorStream,
+        stdout: IO[str] | int | None,
+        stderr: Relay,
         kill_pipe: int,
+        hang_timeout: float | str,
     ) -> None:
         self._end, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 * protocol.LARGEST_MESSAGE)
@@ -55,14 +59,16 @@ class Child:
             os.close(kill_pipe)
             stderr.start()
         self._on_nccl = env.get(BACKEND) == "nccl"
-        self._stderr, self._activity = stderr, Activity(self.process.pid)
+        self._stderr, self._activity = stderr, Activity(self.process.pid, least_limit(hang_timeout))
         self.record = replace(record, pid=self.process.pid)
         self._started = self._progressed = self._worked = self._moved = self._ran = self._answered = time.monotonic()
+        self._could_not_print = -math.inf
         self._last_heartbeat: float | None = None
         self._steps: deque[float] = deque(maxlen=50)
         self._frames: list[Frame] = []
         self._collectives: dict[str, int] = {}
         self._unfinished: bool | None = None
+        self._waiting: Waiting | None = None
         self.last_collectives: dict[str, int] = {}  # how many it had started when its script ended
         self._ready = self._dumped = False
         self._sent: set[int] = set()
@@ -108,7 +114,7 @@ class Child:
                     self._steps.append((now - self._last_heartbeat) / max(1, message["count"] - record.beats))
                 record.phase, record.beats = message["phase"], message["count"]
                 self._progressed, self._last_heartbeat = now, None if record.phase == DONE else now
-                self._frames, record.pending = [], None
+                self._frames, self._waiting, record.pending = [], None, None
             case "stack":
                 frames = [Frame(*frame) for frame in message["frames"]]
                 if message["collectives"] != self._collectives:
@@ -117,6 +123,7 @@ class Child:
                     self._moved = now
                 self._frames, self._collectives = frames, message["collectives"]
                 self._unfinished = message["unfinished"]
+                self._waiting = message["waiting"] and Waiting(**message["waiting"])
                 self.has_answered, self._answered, self._dumped = True, now, False
                 if not record.ended_by_us:
                     record.pending = message["pending"] and Raised.from_dict(message["pending"])
@@ -142,10 +149,10 @@ class Child:
         now = time.monotonic()
         if not self._activity.is_stopped():
             self._ran = now
-        moved = self._activity.bytes_moved
-        if self._activity.has_worked():
+        is_asleep = bool(self._frames) and "sleep(" in self._frames[-1].source
+        if self._activity.has_worked(self._waiting, is_asleep):
             self._worked = now
-        if is_in_collective(self._frames) and self._activity.bytes_moved - moved >= _BULK_BYTES:
+        if is_in_collective(self._frames) and self._activity.bytes_moved >= _BULK_BYTES:
             self._progressed = now  # one long transfer
 
     def dump_stack(self) -> None:
@@ -161,6 +168,10 @@ class Child:
         """Restart the hang timers, after the agent itself was suspended."""
         self._progressed = self._worked = self._ran = time.monotonic()
 
+    def note_blocked_output(self) -> None:
+        """Time in which the job's output is not being read does not count towards a hang."""
+        self._could_not_print = time.monotonic()
+
     def snapshot(self, left: Sequence[dict[str, int]] = ()) -> Snapshot:
         """`left` holds the `last_collectives` of other workers."""
         now = time.monotonic()
@@ -169,7 +180,7 @@ class Child:
         return Snapshot.at(
             self._frames if self._dumped or not is_unresponsive else [],
             rank=self.record.rank,
-            without_progress=now - self._progressed,
+            without_progress=now - max(self._progressed, self._could_not_print),
             without_work=now - max(self._worked, self._moved, self._progressed),
             without_moving=now - self._moved,
             stopped=now - max(self._ran, self._progressed) if self._activity.is_stopped() else None,
@@ -196,8 +207,8 @@ class Child:
                 (os.killpg if whole_group else os.kill)(self.process.pid, number)
                 os.killpg(self.process.pid, signal.SIGCONT)
 
-    def close(self, timeout: float) -> WorkerRecord:
+    def close(self) -> WorkerRecord:
         self.update()
-        self.record.stderr = self._stderr.finish(timeout)
+        self.record.stderr = with_one_stack(self._stderr.tail())
         self._end.close()
         return self.record

@@ -19,6 +19,7 @@ from types import ModuleType, TracebackType
 
 from monai_ddp_ext import notices
 from monai_ddp_ext.after_import import after_import
+from monai_ddp_ext.compat import ignite as ignite_compat
 from monai_ddp_ext.launch import protocol
 from monai_ddp_ext.launch.worker import garbage, heartbeat, stack_reporter, time_limit
 from monai_ddp_ext.status import progress
@@ -28,7 +29,7 @@ from monai_ddp_ext.variables import DEVICE, EXAMINER, INSTRUMENT, PRELOAD, SEED,
 def main() -> None:
     pid, end = os.getpid(), heartbeat.supervisor() or heartbeat.message_file()
     assert end, "a worker is started by `supervise`"
-    faulthandler.enable(2, all_threads=False)
+    faulthandler.enable(2)  # for all threads, since one that crashes in gloo has no stack to show
     if isinstance(end, Path):
         from monai_ddp_ext.launch.unsupervised import end_with_parent
 
@@ -58,6 +59,7 @@ def main() -> None:
         _print(error)
 
     garbage.install()
+    after_import(ignite_compat.NATIVE_MODEL, ignite_compat.set_up_without_collectives)
     if examiner := os.environ.pop(EXAMINER, None):
         examine = pkgutil.resolve_name(examiner)(fail)
     if preload := os.environ.pop(PRELOAD, None):

@@ -26,9 +26,11 @@ from monai_ddp_ext.auto3dseg.restart import Restart, can_continue_from, plan_res
 from monai_ddp_ext.auto3dseg.snapshots import Snapshots
 from monai_ddp_ext.auto3dseg.torch_view import show_to, torch_views
 from monai_ddp_ext.auto3dseg.tracker import Tracker
+from monai_ddp_ext.data.cases import as_case
 from monai_ddp_ext.data.check import warn_of_cases
 from monai_ddp_ext.data.skipping import without_skipped
 from monai_ddp_ext.devices import worker_device
+from monai_ddp_ext.instrument.run_tags import tag_runs
 from monai_ddp_ext.status import progress
 from monai_ddp_ext.training.context import WorkerContext
 from monai_ddp_ext.training.record import TrainingRecord
@@ -40,8 +42,8 @@ def prepare() -> None:
     state_dir, config, options = context.state_dir, command.config(), context.options
     record = TrainingRecord.read(state_dir) or TrainingRecord()
 
-    if rank == 0 and options.cases != "off":
-        _check_cases(config)
+    if rank == 0:
+        _look_at_cases(config, checks=options.cases != "off")
 
     restart, snapshots, best = Restart(), Snapshots(state_dir), BestModel(folder, state_dir)
     if context.attempt or record.saved:
@@ -91,13 +93,16 @@ def prepare() -> None:
     invert_geometry_only()
 
 
-def _check_cases(config: ConfigParser) -> None:
+def _look_at_cases(config: ConfigParser, checks: bool) -> None:
     with suppress(Exception):  # A template with other keys, or a data list that it will refuse itself.
         keys = ("data_list_file_path", "data_file_base_dir", "fold")
         training, validation = map(without_skipped, datafold_read(*map(config.get_parsed_content, keys)))
+        batch_size = config.get("batch_size") or config.get("num_images_per_batch")
+        tag_runs([*map(as_case, training)], [*map(as_case, validation)], int(os.environ["WORLD_SIZE"]), batch_size)
         # A template may map other values to its classes, and then lists them in class_index.
         classes = None if config.get("class_index") else config.get("output_classes")
-        warn_of_cases(training, validation, range(classes) if isinstance(classes, int) else None)
+        if checks:
+            warn_of_cases(training, validation, range(classes) if isinstance(classes, int) else None)
 
 
 def _within(folder: Path, name: str) -> str:

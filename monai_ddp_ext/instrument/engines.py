@@ -9,7 +9,7 @@ from monai.engines.workflow import Workflow
 from monai.handlers import LogfileHandler, StatsHandler, TensorBoardHandler, ValidationHandler
 
 from monai_ddp_ext import collectives
-from monai_ddp_ext.data.cases import listed_cases
+from monai_ddp_ext.data.cases import Case, listed_cases
 from monai_ddp_ext.data.check import warn_of_cases
 from monai_ddp_ext.data.sharding import shard_for_training, shard_for_validation, training_shard
 from monai_ddp_ext.errors import UsageError
@@ -17,6 +17,7 @@ from monai_ddp_ext.events import add_first, attached, handlers_by_event
 from monai_ddp_ext.handlers import ResilienceHandler
 from monai_ddp_ext.handlers.exact_validation import ExactValidation
 from monai_ddp_ext.instrument.networks import wrap_networks
+from monai_ddp_ext.instrument.run_tags import tag_runs
 from monai_ddp_ext.options import Options
 from monai_ddp_ext.training.context import WorkerContext
 
@@ -93,8 +94,11 @@ def _only_reports(handler: Any) -> bool:
 
 def _start(trainer: Workflow, options: Options, labels: Any) -> None:
     evaluators = [handler.validator for handler in attached([trainer], ValidationHandler) if handler.validator]
-    if options.cases != "off":
-        _check_cases(trainer, evaluators, labels)
+    training, validation = _all_cases([trainer]), _all_cases(evaluators)
+    if collectives.rank() == 0:
+        tag_runs(training, validation, collectives.size(), getattr(trainer.data_loader, "batch_size", None))
+        if options.cases != "off":
+            warn_of_cases(training, validation, labels)
     for evaluator in collectives.on_every_rank(evaluators):
         shard_evaluator(evaluator)
         if isinstance(evaluator, Workflow):
@@ -108,12 +112,8 @@ def _start(trainer: Workflow, options: Options, labels: Any) -> None:
         )
 
 
-def _check_cases(trainer: Workflow, evaluators: list[Any], labels: Any) -> None:
-    """On rank 0, for all ranks' cases."""
-    sides = []
-    for engines in ([trainer], evaluators):
-        datasets = (getattr(getattr(engine, "data_loader", None), "dataset", None) for engine in engines)
-        shards = collectives.all_gather_object([case for each in datasets for case in listed_cases(each) or ()])
-        sides.append(list({repr(case): case for shard in shards for case in shard}.values()))
-    if collectives.rank() == 0:
-        warn_of_cases(sides[0], sides[1], labels)
+def _all_cases(engines: list[Any]) -> list[Case]:
+    """Those of all ranks, each once."""
+    datasets = (getattr(getattr(engine, "data_loader", None), "dataset", None) for engine in engines)
+    shards = collectives.all_gather_object([case for each in datasets for case in listed_cases(each) or ()])
+    return list({repr(case): case for shard in shards for case in shard}.values())

@@ -71,6 +71,7 @@ class AgentLink:
             "hang_timeout": job.hang_timeout,
             "stop_timeout": job.stop_timeout,
             "may_restart": may_restart,
+            "log_dir": job.log_dir and str(job.log_dir),
         }
         self._has_cleaned_up = False
         self._send("run", spec)

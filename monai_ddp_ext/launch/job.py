@@ -42,6 +42,8 @@ class Job:
     examiner: str | None = None
     """"module:function", called first in each worker with a function that ends the worker on an error. It returns a
     function that is given the worker's error, once that has been reported, and may send notices about it."""
+    log_dir: Path | None = None
+    """Gets each worker's whole output. Of those after rank 0, only warnings and errors are then shown."""
     activity: str = "Training"
     """What the closing lines call it."""
     details: Callable[[], Mapping[str, Any]] = dict

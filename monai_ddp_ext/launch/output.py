@@ -12,6 +12,7 @@ from functools import partial
 
 from monai_ddp_ext.compat.system import IS_WINDOWS
 from monai_ddp_ext.launch.streams import WAIT_AFTER_STOP
+from monai_ddp_ext.launch.worker_log import WorkerLog
 
 _KEPT_BYTES = 2**17  # room for the stacks of a hundred threads
 _ATOMIC_BYTES = getattr(select, "PIPE_BUF", 4096)
@@ -21,8 +22,10 @@ _NOTICEABLE = 0.1  # seconds in one write
 class Relay:
     """Copies from `write_end` to a destination, and keeps the end: a crash in compiled code leaves no other trace."""
 
-    def __init__(self, destination: int, on_loss: Callable[[OSError], None] | None = None) -> None:
-        self._destination, self._on_loss = os.dup(destination), on_loss
+    def __init__(
+        self, destination: int, on_loss: Callable[[OSError], None] | None = None, edit: Callable[[bytes], bytes] = bytes
+    ) -> None:
+        self._destination, self._on_loss, self._edit = os.dup(destination), on_loss, edit
         is_terminal = not IS_WINDOWS and os.isatty(destination)
         self._read_end, self.write_end = _terminal_like(destination) if is_terminal else os.pipe()
         self._kept, self._drops, self._is_started = b"", False, False
@@ -58,8 +61,11 @@ class Relay:
         with suppress(OSError):  # a pseudo-terminal raises EIO when its last writer has closed
             while data := os.read(self._read_end, 2**16):
                 self._kept = (self._kept + data)[-_KEPT_BYTES:]
-                self._hand_over(data)
+                if shown := self._edit(data):
+                    self._hand_over(shown)
         os.close(self._read_end)
+        if rest := self._edit(b""):
+            self._hand_over(rest)
         self._hand_over(b"")
 
     def _hand_over(self, data: bytes) -> None:
@@ -85,7 +91,8 @@ class Output:
     """The relays of one attempt. Each worker has its own for errors, and all share one for standard output."""
 
     def __init__(self, warn: Callable[[str], None]) -> None:
-        shared = Relay(1, partial(_tell_loss, warn)) if _has_reader(1) else None
+        self._tell_loss = partial(_tell_loss, warn)
+        shared = Relay(1, self._tell_loss) if _has_reader(1) else None
         self._relays = [shared] if shared else []
         self.stdout = shared.write_end if shared else None
         """For `Popen`. None where the workers can write directly, as to a file."""
@@ -93,6 +100,11 @@ class Output:
     def errors_to(self, destination: int) -> Relay:
         self._relays.append(Relay(destination))
         return self._relays[-1]
+
+    def through(self, log: WorkerLog, stderr: int) -> tuple[int, Relay]:
+        """A worker's own standard output, and its errors."""
+        self._relays += [Relay(1, self._tell_loss, log.stream(False)), Relay(stderr, edit=log.stream(True))]
+        return self._relays[-2].write_end, self._relays[-1]
 
     def start(self) -> None:
         for relay in self._relays:

@@ -131,6 +131,8 @@ def run_training(training: Training) -> Result:
         if training.resumes_script:  # A split may be cut from a set of file names.
             env["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED") or str(context.seed)
         settings: dict[str, Any] = {**options.model_dump(include={"max_restarts", "hang_timeout"}), "env": env}
+        if folder and (callable(training.main) or training.own_checkpoints):  # A user's script keeps its output.
+            settings["log_dir"] = folder / "logs"
         policies: list[RestartPolicy] = []
         if options.cases != "off":
             policies.append(bad_cases := BadCases(options.cases, folder, training.pipeline))

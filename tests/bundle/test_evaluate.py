@@ -53,7 +53,8 @@ def test_the_scores_and_the_files_are_those_of_one_process(bundle, workers, case
     assert tables(bundle / "several") == tables(bundle / "one") and len(tables(bundle / "one")) == 3
     assert re.findall(r"case_\d.nii.gz", tables(bundle / "several")["val_mean_dice_raw.csv"]) == toy.CASES[:cases]
     assert output.count("Metrics -- val_mean_dice") == 1 and output.endswith("Evaluation finished.\n")
-    assert unfinished.exists() and json.loads((bundle / "state" / "status.json").read_text())["score"]["last"] > 0.5
+    score = json.loads((bundle / "state" / "status.json").read_text())["score"]["last"]
+    assert unfinished.exists() and tables(bundle / "one")["metrics.csv"] == f"val_mean_dice,{score}\n"
 
 
 @pytest.mark.extended

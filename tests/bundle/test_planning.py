@@ -92,7 +92,7 @@ def test_a_misspelt_override_is_pointed_out(tmp_path, caplog):
         ("train#dataloader", [], "no key 'train#dataloader'"),
         ("train#trainer#network", [], "no key 'train#trainer#network'"),
         ("train#trainer#train_data_loader", [], "no key 'train#trainer#train_data_loader'"),
-        (None, ["--run", "['$@validate#evaluator.run()']"], "does not use 'train#trainer'"),
+        (None, ["--run", "['$print(@epochs)']"], "does not use 'train#trainer'"),
         (None, ["--trian#dataloader#batch_size", "2"], "no key 'trian'. Did you mean 'train'?"),
         (None, ["--train#handlers#7", "2"], "no key 'train#handlers#7'"),
         (None, ["--lr#x", "2"], "'lr' is 0.1, which has no keys"),

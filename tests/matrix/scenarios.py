@@ -5,6 +5,8 @@ folder. Each job is a fixture that needs the one before and keeps what the tests
 """
 
 import os
+import re
+import time
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -75,7 +77,8 @@ class Scenarios:
         with driver.running("wait_and_die:2") as job:
             wait_until(lambda: (job.folder / "waiting").exists() or not job.process.is_alive(), seconds=400)
             assert job.process.is_alive(), job.output
-            wait_until(lambda: read_status(driver.state_dir)["epoch"] >= self.epoch_while_waiting)
+            since = time.time() + 1  # for the workers' last messages
+            wait_until(lambda: read_status(driver.state_dir)["updated"] > since)
             job.status_while_waiting = read_status(driver.state_dir)
             job.saved_before_rival = saved_files(driver)
             job.rival = driver.run()
@@ -161,7 +164,7 @@ class Scenarios:
     def test_the_status_at_each_end(self, stopped, continued, killed):
         assert [job.status["status"] for job in (stopped, continued, killed)] == ["stopped", "failed", "finished"]
         assert continued.status["failure"]["cause"] == "non_finite_loss"
-        assert continued.status["curves"]["score"][0] == stopped.status["curves"]["score"][0]
+        assert continued.status["curves"]["loss"][0] == stopped.status["curves"]["loss"][0]
         status = killed.status
         assert [each["cause"] for each in status["restarts"]] == ["killed"] and status["resumes"] == [1]
         assert [epoch for epoch, _ in status["curves"]["score"]] == [1, 2, 3, 4] and status["curves"]["loss"]
@@ -174,7 +177,20 @@ class Scenarios:
 
 
 class ScenariosThatExpectATraining(Scenarios):
-    """A script of one's own need not train."""
+    """A script of one's own need not train, and has its own output and its own MLflow tags."""
+
+    def test_each_workers_output_is_kept_and_only_rank_0s_routine_is_shown(self, driver, killed):
+        logs = [(driver.state_dir / "logs" / f"worker_{rank}.log").read_text() for rank in range(driver.workers)]
+        assert all(f"routine of rank {rank}" in log and "attempt 2 ====" in log for rank, log in enumerate(logs))
+        assert set(re.findall(r"routine of rank (\d)", killed.output)) == {"0"}
+        assert ("[rank1]: WARNING of rank 1" in killed.output) == (driver.workers > 1)
+        assert "Distributed Training = FALSE" not in killed.output
+
+    def test_the_mlflow_run_has_the_cases_the_workers_and_the_versions(self, driver, killed):
+        tags = killed.runs[0].tags
+        assert sorted(f"{tags['ddp.training_cases']}, {tags['ddp.validation_cases']}".split(", ")) == toy.CASES
+        assert (tags["ddp.split"], tags["ddp.workers"]) == ("4 training, 1 validation", str(driver.workers))
+        assert f"torch {torch.__version__.partition('+')[0]}" in tags["ddp.versions"]
 
     def test_exit_0_without_training_is_a_failure(self, driver, killed):
         """After a finished training, whose result must not pass for this one's."""

@@ -90,6 +90,7 @@ class WatchingNet(Net):
 
 
 def _record(epoch, network):
+    print(f"routine of rank {os.environ['RANK']}\nWARNING of rank {os.environ['RANK']}")
     if os.environ["RANK"] == "0":
         with Path(os.environ[JOB], "epochs").open("a") as epochs:
             print(epoch, _checksum(network), file=epochs)

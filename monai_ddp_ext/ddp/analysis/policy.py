@@ -67,12 +67,12 @@ def decide(history: History) -> Decision:
 
 def describe(decision: Decision, history: History, network: str, pinned: str | None) -> str:
     """The decision as a line for the log."""
-    needs = f"mode {decision.mode}" if decision.mode else "more than any of torch's modes"
-    running = f"runs in the pinned mode {pinned} and needs" if pinned else "needs"
+    how = f" in the pinned mode {pinned}" if pinned else ""
+    stock = f"torch's DDP would take mode {decision.mode}" if decision.mode else "None of torch's modes would do that"
     unused = [name for name in decision.unused if history.facts[name] & Fact.MISSED]
     frozen = [name for name in decision.unused if not history.facts[name] & Fact.MISSED]
     return (
-        f"AutoDDP: {network} {running} {needs}: {decision.reason}. "
+        f"AutoDDP averages the gradients of {network}{how}. {stock}: {decision.reason}. "
         + (f"Unused parameters ({len(unused)}): {', '.join(unused)}." if unused else "No unused parameters.")
         + (f" Frozen: {listed(frozen)}." if frozen else "")
     )

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from monai_ddp_ext.diagnose.job import hangs
@@ -19,7 +20,8 @@ from monai_ddp_ext.launch.agent.nodes import SILENCE_AFTER_FAILURE, SILENCE_WHIL
 from monai_ddp_ext.launch.agent.outcome import with_other_nodes
 from monai_ddp_ext.launch.agent.usage import out_of_memory_kills
 from monai_ddp_ext.launch.job import SAVE_TIMEOUT
-from monai_ddp_ext.launch.output import Output
+from monai_ddp_ext.launch.output import Output, Relay
+from monai_ddp_ext.launch.worker_log import WorkerLog
 
 if TYPE_CHECKING:
     from monai_ddp_ext.launch.agent.elastic import Elastic
@@ -47,6 +49,7 @@ class AttemptSpec:
     hang_timeout: float | str
     stop_timeout: float
     may_restart: bool
+    log_dir: str | None = None
 
 
 @contextmanager
@@ -122,7 +125,11 @@ class Watch:
         record = WorkerRecord(
             int(env["RANK"]), local_rank, self._elastic.node, socket.gethostname(), self._spec.devices[local_rank]
         )
-        outputs = out or self._output.stdout, self._output.errors_to(err.fileno() if err else self._stderr)
+        outputs: tuple[IO[str] | int | None, Relay]
+        if folder := self._spec.log_dir:
+            outputs = self._output.through(WorkerLog(Path(folder), record.rank, self._spec.attempt), self._stderr)
+        else:
+            outputs = out or self._output.stdout, self._output.errors_to(err.fileno() if err else self._stderr)
         self._children.append(Child(argv, {**env, **own}, record, *outputs, self._kill_pipe, self._spec.hang_timeout))
 
     def _watch(self, stop_signal: Callable[[], int | None]) -> Ending:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 
 from monai_ddp_ext import __version__, notices
 from monai_ddp_ext.data.cases import Case, files_of
@@ -27,8 +28,10 @@ def tag_runs(training: Sequence[Case], validation: Sequence[Case], workers: int,
 def _names(cases: Sequence[Case]) -> str:
     """Each case's first file, without the folders that all share."""
     paths = sorted(files[0] for files in map(files_of, cases) if files)
-    shared = len(os.path.dirname(os.path.commonprefix(paths)))
-    text = ", ".join(path[shared:].lstrip("/\\") for path in paths)
+    with suppress(ValueError):  # They are on several drives, or there is none.
+        shared = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
+        paths = [os.path.relpath(path, shared) for path in paths]
+    text = ", ".join(paths)
     if len(text) > _LONGEST_TAG:
         text = text[:_LONGEST_TAG].rpartition(", ")[0]
         text += f" and {len(paths) - text.count(', ') - 1} more"

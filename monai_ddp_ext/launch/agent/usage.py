@@ -99,7 +99,10 @@ def out_of_memory_kills() -> int:
     """How many processes the kernel has killed for lack of memory: in our control group, or else on this machine."""
     files = [Path("/proc/vmstat")]
     with suppress(OSError):
-        if group := re.search(r"^0::/(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE):
+        groups = Path("/proc/self/cgroup").read_text()
+        if group := re.search(r"^\d+:memory:/(.*)$", groups, re.MULTILINE):  # version 1
+            files.insert(0, Path("/sys/fs/cgroup/memory", group[1], "memory.oom_control"))
+        elif group := re.search(r"^0::/(.*)$", groups, re.MULTILINE):
             files.insert(0, Path("/sys/fs/cgroup", group[1], "memory.events"))
     for file in files:
         with suppress(OSError):

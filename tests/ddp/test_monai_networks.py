@@ -14,13 +14,15 @@ def rows(environment, *names):
     return [line for line in done.stdout.splitlines() if line.startswith("|")]
 
 
-def documented():
-    return (ROOT / "docs" / "ddp.md").read_text().splitlines()
+def undocumented(table):
+    """The manual leaves out the networks that need nothing."""
+    manual = (ROOT / "docs" / "ddp.md").read_text().splitlines()
+    return [row for row in table if (row in manual) == row.endswith("| default | 0 |  |")]
 
 
 def test_a_few_networks_train_as_the_documented_table_says():
     table = rows(None, "UNet", "UNETR", "BasicUNetPlusPlus", "SegResNetVAE", "SwinUNETR (checkpointing)")
-    assert len(table) == 7 and set(table) <= set(documented())
+    assert len(table) == 7 and not undocumented(table)
 
 
 def test_the_same_class_has_other_unused_parameters_on_the_older_stack(older_env):
@@ -30,4 +32,4 @@ def test_the_same_class_has_other_unused_parameters_on_the_older_stack(older_env
 @pytest.mark.extended
 @pytest.mark.timeout(3600)
 def test_the_whole_table():
-    assert set(rows(None)) <= set(documented())
+    assert not undocumented(rows(None))

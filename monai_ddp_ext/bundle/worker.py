@@ -10,6 +10,7 @@ from monai.bundle import ConfigWorkflow
 from monai.bundle.utils import DEFAULT_MLFLOW_SETTINGS
 
 from monai_ddp_ext.bundle.arguments import Arguments
+from monai_ddp_ext.bundle.config_errors import naming_keys
 from monai_ddp_ext.bundle.protection import protect
 from monai_ddp_ext.bundle.shape import OURS, bundle_folder
 from monai_ddp_ext.training.context import WorkerContext
@@ -27,8 +28,9 @@ def work(arguments: Arguments, context: WorkerContext) -> None:
     workflow = ConfigWorkflow(arguments.files, **named, **{OURS: ours, **arguments.overrides})
     logging.basicConfig(level=logging.INFO, format="%(asctime)s - %(name)s - %(levelname)s - %(message)s")
     protect(workflow.parser, workflow.config_root_path, context.state_dir, context.fingerprint)
-    workflow.initialize()
-    workflow.run()
+    with naming_keys(arguments):
+        workflow.initialize()
+        workflow.run()
     workflow.finalize()
 
 

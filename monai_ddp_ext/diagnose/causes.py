@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
-from monai_ddp_ext.diagnose.logs.errors import MAX_MESSAGE, ErrorReader, Weight
+from monai_ddp_ext.diagnose.logs.errors import MAX_MESSAGE, Error, ErrorReader, Weight
 from monai_ddp_ext.diagnose.logs.lines import lines_of
-from monai_ddp_ext.diagnose.logs.patterns import SECONDARY, ErrorPattern, match_pattern
+from monai_ddp_ext.diagnose.logs.patterns import in_context, match_pattern
+from monai_ddp_ext.diagnose.logs.patterns.pattern import NOT_CAUSES, SECONDARY
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Cause:
     remedy: str
     transient: bool = False
     """Whether a restart with nothing changed can help."""
+    case: str | None = None
+    """The file of the case at fault, if the error names it."""
 
 
 _USE_AUTO = (
@@ -160,6 +163,32 @@ _CAUSES = (
         "that it takes, with a crop and SpatialPadd or DivisiblePadd.",
     ),
     Cause(
+        "checkpoint_mismatch",
+        "a checkpoint cannot be loaded as it is",
+        "Build the network with the arguments and the MONAI release that the checkpoint was made with, and compare "
+        "the file's keys with network.state_dict(). monai.networks.copy_model_state loads the layers that fit.",
+    ),
+    Cause(
+        "version_mismatch",
+        "the code does not fit the installed version of a library",
+        "Install the release that the code was written for, or update the code.",
+    ),
+    Cause(
+        "missing_package",
+        "a package is not installed",
+        "Install the package that the error names, in the environment that trains.",
+    ),
+    Cause(
+        "config_error",
+        "a config is wrong",
+        "Correct what the error names, in the config or the data list.",
+    ),
+    Cause(
+        "unsupported_gpu",
+        "this build of torch does not support the GPU",
+        "Install a build of torch that has kernels for this GPU.",
+    ),
+    Cause(
         "gpu_fault",
         "the GPU or its driver reported a fault",
         "Train again. If it recurs on the same GPU, look at `nvidia-smi -q` and for Xid lines in `dmesg`, and leave "
@@ -207,34 +236,45 @@ _CAUSES = (
 CAUSES: Mapping[str, Cause] = MappingProxyType({cause.name: cause for cause in _CAUSES})
 
 
-def classify(text: str) -> Cause | None:
+def classify(text: str, related: str = "") -> Cause | None:
     """The cause that an error's type and message, or a whole traceback, shows. None for any other error.
 
-    Its remedy and `transient` fit this very error, so they may differ from those in `CAUSES`.
+    Its summary and remedy fit this very error, so they may differ from those in `CAUSES`. `related` holds the messages
+    of the errors around it.
     """
-    return next(filter(None, map(cause_of, _patterns(text))), None)
+    errors = sorted(_raised(text), key=lambda error: not error.specific)
+    for error in errors:
+        error.related += related
+    return next(
+        filter(None, map(cause_of, [error for error in errors if error.cause not in NOT_CAUSES] or errors)), None
+    )
 
 
 def is_peer_error(text: str) -> bool:
     """Whether the error is a secondary failure: it only shows that another worker died."""
-    return any(pattern and pattern.cause == SECONDARY for pattern in _patterns(text)) and classify(text) is None
+    return any(error.cause == SECONDARY for error in _raised(text)) and classify(text) is None
 
 
-def cause_of(pattern: ErrorPattern | None) -> Cause | None:
+def cause_of(error: Error) -> Cause | None:
+    pattern = in_context(error.pattern, error.text)
     if pattern is None or (pattern.cause not in CAUSES and pattern.remedy is None):
         return None
-    cause = CAUSES.get(pattern.cause, CAUSES["exception"])
-    if pattern.remedy is None:
-        return cause
-    return replace(cause, remedy=pattern.remedy, transient=cause.transient and not pattern.repeats)
+    advice = pattern.advice(error.text)
+    cause = CAUSES.get(advice.cause or pattern.alone or pattern.cause, CAUSES["exception"])
+    return replace(
+        cause, summary=pattern.summary or cause.summary, remedy=advice.remedy or cause.remedy, case=advice.case
+    )
 
 
-def _patterns(text: str) -> list[ErrorPattern | None]:
-    """The pattern that each error in `text` matches, those of a known cause first."""
+def errors_in(text: str) -> list[Error]:
     reader, lines = ErrorReader(), list(lines_of(text))
     for line in lines:
         reader.read(line)
-    errors = [error for error in reader.errors if error.weight > Weight.HANDLED]
     if not reader.errors and len(lines) == 1 and not lines[0].level and "Warning" not in text:
-        return [match_pattern(text[:MAX_MESSAGE].strip())]  # a message alone
-    return [error.pattern for error in sorted(errors, key=lambda error: not error.specific)]
+        message = text[:MAX_MESSAGE].strip()  # a message alone
+        return [Error(message, lines[0].position, None, Weight.MENTIONED, match_pattern(message), 0)]
+    return reader.errors
+
+
+def _raised(text: str) -> list[Error]:
+    return [error for error in errors_in(text) if error.weight > Weight.HANDLED]

@@ -1,6 +1,8 @@
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -44,6 +46,18 @@ def test_what_is_not_a_file_is_a_bad_call(name, tmp_path):
     result = CliRunner().invoke(main, ["explain", str(tmp_path / name)])
     assert result.exit_code == 2
     assert str(tmp_path) in result.output
+
+
+@pytest.mark.parametrize(
+    ("kind", "program"), [("gztar", "zcat"), ("bztar", "bzcat"), ("xztar", "xzcat"), ("zip", "unzip -p")]
+)
+def test_a_compressed_log_is_refused_with_the_way_to_read_it(kind, program, tmp_path):
+    (tmp_path / "train.log").write_text(traceback(OOM))
+    packed = Path(shutil.make_archive(str(tmp_path / "packed"), kind, tmp_path, "train.log"))
+    for arguments, piped in (([str(packed)], None), (["-"], packed.read_bytes())):
+        result = CliRunner().invoke(main, ["explain", *arguments], input=piped)
+        assert result.exit_code == 2
+        assert f"compressed. Unpack it on the way: {program} FILE" in result.output
 
 
 def test_no_large_library_is_imported():

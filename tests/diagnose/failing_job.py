@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import resource
 import signal
 import socket
 import sqlite3
@@ -97,6 +98,17 @@ def busy_port():
         dist.TCPStore("127.0.0.1", taken.getsockname()[1], is_master=True)
 
 
+def hoarded_batches():
+    """Each tensor from a loader's worker holds a descriptor for as long as it lives."""
+    batches = iter(torch.utils.data.DataLoader(range(10_000), num_workers=1))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+    list(batches)
+
+
+def share_loss():
+    dist.barrier()
+
+
 def survived():
     try:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -127,16 +139,18 @@ FAULTS = {
     "mlflow_refuses": refused_by_mlflow,
     "monai_refuses": refused_by_monai,
     "transform": missing_image,
+    "ancdata": hoarded_batches,
     "survived": survived,
 }
 
 
 def train(rank, fault):
-    from ignite.engine import Engine
+    from ignite.engine import Engine, Events
 
     logging.basicConfig(level=logging.INFO, format="[%(asctime)s] [%(levelname)s] (%(name)s) - %(message)s")
     rendezvous = {"init_method": Path("rendezvous").absolute().as_uri()} if "spawn" in sys.argv else {}
-    dist.init_process_group("gloo", rank=rank, world_size=2, **rendezvous)
+    timeout = {"timeout": timedelta(seconds=10)} if fault == "lone_handler" else {}
+    dist.init_process_group("gloo", rank=rank, world_size=2, **rendezvous, **timeout)
     group = dist.new_group(timeout=timedelta(seconds=3)) if fault == "stall" else None
     net = DistributedDataParallel(Net(fault), process_group=group, static_graph=fault == "graph")
 
@@ -147,7 +161,10 @@ def train(rank, fault):
         loss.backward()
         logging.info(f"Epoch: 1/1, Iter: {engine.state.iteration}/4 -- train_loss: {loss.item():.4f}")
 
-    Engine(step).run([torch.ones(1, 2)] * 4)
+    engine = Engine(step)
+    if rank == 0 and fault == "lone_handler":
+        engine.add_event_handler(Events.ITERATION_COMPLETED, share_loss)
+    engine.run([torch.ones(1, 2)] * 4)
     dist.destroy_process_group()
 
 

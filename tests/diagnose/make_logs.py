@@ -1,11 +1,16 @@
-"""Cause each failure under a stock launcher. `python -m tests.diagnose.make_logs [FAULT...]` rewrites `logs/`."""
+"""Cause each failure under a stock launcher. `python -m tests.diagnose.make_logs [FAULT...]` rewrites `logs/`.
+
+The fault `everyday` stands for all of `everyday.py`, and writes one file for the MONAI that is on the path.
+"""
 
 import os
+import re
 import socket
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from importlib.metadata import distribution, version
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -37,7 +42,9 @@ JOBS = [
     ("locked", "torchrun", "database_locked", {1}),
     ("mlflow_refuses", "torchrun", "mlflow_file_store_refused", {1}),
     ("monai_refuses", "torchrun", "mlflow_file_store_refused", {1}),
-    ("transform", "torchrun", "exception", {1}),
+    ("transform", "torchrun", "bad_case", {1}),
+    ("ancdata", "torchrun", "open_files", {1}),
+    ("lone_handler", "torchrun", "collective_mismatch", {0}),
     ("no_guard", "spawn", "missing_main_guard", EITHER),
     ("survived", "torchrun", None, {None}),
 ]
@@ -48,12 +55,25 @@ def stored(fault):
 
 
 def run(fault, launcher):
-    """The job's output, without the names of this machine and its folders."""
     job = [str(HERE / "failing_job.py"), fault]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
+    return output_of([*job, "spawn"] if launcher == "spawn" else [*torchrun, *job])
+
+
+def stored_everyday():
+    """Each log, by MONAI's release and the fault's name."""
+    return {
+        (path.stem.partition("_")[2], name): log
+        for path in sorted(HERE.glob("logs/everyday_*.txt"))
+        for name, log in re.findall(r"^==== (.*)\n((?:(?!==== ).*\n)*)", path.read_text(), re.MULTILINE)
+    }
+
+
+def output_of(arguments):
+    """What Python prints, without the names of this machine and its folders."""
     with tempfile.TemporaryDirectory() as folder:
         log = subprocess.run(
-            [sys.executable, *([*job, "spawn"] if launcher == "spawn" else [*torchrun, *job])],
+            [sys.executable, *arguments],
             cwd=folder,
             env={**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
             stdout=subprocess.PIPE,
@@ -61,8 +81,10 @@ def run(fault, launcher):
             text=True,
         ).stdout
     for name, neutral in {
+        str(distribution("monai").locate_file("")): "/env/site-packages",
         sysconfig.get_path("purelib"): "/env/site-packages",
         sysconfig.get_path("stdlib"): "/env/lib",
+        os.path.relpath(sysconfig.get_path("purelib"), Path(sys.prefix).parent): "/env/site-packages",
         sys.prefix: "/env",
         str(HERE): "/project",
         folder: "/project",
@@ -76,3 +98,5 @@ if __name__ == "__main__":
     for fault, launcher, *_ in JOBS:
         if fault in sys.argv or len(sys.argv) == 1:
             stored(fault).write_text(run(fault, launcher))
+    if "everyday" in sys.argv or len(sys.argv) == 1:
+        stored(f"everyday_monai_{version('monai')}").write_text(output_of([str(HERE / "everyday.py")]))

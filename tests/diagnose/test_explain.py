@@ -9,6 +9,7 @@ import pytest
 from monai_ddp_ext.diagnose.causes import CAUSES
 from monai_ddp_ext.diagnose.logs.explain import explain
 from tests.diagnose import make_logs, written_logs
+from tests.diagnose.everyday_expected import EXPECTED
 from tests.diagnose.written_logs import OOM, caught, steps, torchrun, traceback
 
 LOGS = {name: (log, cause, {rank}) for name, (log, cause, rank) in written_logs.LOGS.items()} | {
@@ -62,7 +63,8 @@ def test_every_log_in_every_form(form):
 
 
 def test_the_logs_cover_every_cause():
-    assert {cause for _, cause, _ in LOGS.values()} == {*CAUSES, None}
+    everyday = {cause for cause, *_ in EXPECTED.values()}
+    assert {cause for _, cause, _ in LOGS.values()} | everyday == {*CAUSES, None}
 
 
 @pytest.mark.parametrize("job", make_logs.JOBS, ids=lambda job: job[0])
@@ -92,6 +94,41 @@ def test_evidence_is_the_innermost_error_and_its_line(name, evidence):
 def test_the_remedy_does_not_repeat_what_the_user_has_tried():
     assert "cannot help" in explained(LOGS["unused although looked for"][0]).remedy
     assert "cannot help" not in explained(LOGS["unused under spawn"][0]).remedy
+
+
+@pytest.mark.parametrize(
+    ("name", "said", "unsaid"),
+    [
+        ("first collective", "NCCL_P2P_DISABLE=1", "same number of steps"),
+        ("watchdog", "same number of steps", "NCCL_P2P_DISABLE"),
+        ("cuDNN alone", "most likely sound. First rule out full GPU memory", "reported a fault"),
+        ("only the late report", "the GPU is sound", "driver"),
+        ("assertion about something else", "input_val >= zero", "label"),
+        ("no kernel image", "build of torch", "NCCL"),
+        ("that warning, then cuDNN", "has sm_120", "Xid"),
+        ("only a dead worker", "only says that a background worker died", "Fix the error"),
+        ("pin-memory thread, and peers time out", "ulimit", "timeout"),
+        ("validation on one rank", "inside ValidationHandler", "raise the timeout"),
+        ("lone_handler", "the handler share_loss", "raise the timeout"),
+    ],
+)
+def test_the_advice_points_the_right_way(name, said, unsaid):
+    message = explained(LOGS[name][0]).message()
+    assert said in message
+    assert unsaid not in message
+
+
+def test_a_later_groups_first_collective_is_no_sign_of_peer_to_peer():
+    assert "P2P" not in explained(steps() + LOGS["first collective"][0]).remedy
+
+
+@pytest.mark.parametrize(
+    "routine", ["Epoch: 1, Iter: {} -- MeanAbsoluteError: 0.5\n", "step {0}\n[ERROR] OSError: no display at {0}\n"]
+)
+def test_an_error_amid_lines_that_look_alarming(routine):
+    before = "".join(map(routine.format, range(6000)))
+    found = explained(before + traceback(OOM) + torchrun(1) + "val_MeanAbsoluteError: 0.5\n" * 9000)
+    assert (found.cause, found.rank, found.line) == ("gpu_out_of_memory", 1, before.count("\n") + 6)
 
 
 def test_an_earlier_failure_is_noted_after_a_clean_run():

@@ -1,5 +1,6 @@
 """Orders of events that real processes produce only now and then. `tests/launch` has the real ones."""
 
+import io
 import itertools
 import json
 from dataclasses import asdict
@@ -8,7 +9,9 @@ import pytest
 
 from monai_ddp_ext.diagnose.job.records import ChainedError, Ending, Outcome, Raised, WorkerRecord
 from monai_ddp_ext.diagnose.job.root_cause import root_cause
+from monai_ddp_ext.diagnose.logs.explain import explain
 from monai_ddp_ext.diagnose.report import Attempt, Report
+from tests.diagnose import written_logs as written
 
 SECONDARY = "RuntimeError: [../gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.2]:4242"
 
@@ -63,6 +66,32 @@ def test_the_kernels_kill_is_told_from_any_other():
     loader = raised(0, 1.0, "RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed.")
     loader.memory_ran_out = True
     assert verdict(loader).cause == "host_out_of_memory"
+
+
+@pytest.mark.parametrize(
+    ("printed", "error", "cause", "transient"),
+    [
+        (written.SCATTER, written.CUDNN, "label_out_of_range", False),
+        (written.OLD_GPU, written.CUDNN, "unsupported_gpu", False),
+        (written.KERNEL.format("Indexing", "srcIndex < srcSelectDimSize"), written.ASSERTED, "exception", False),
+        ("", written.CUDNN, "gpu_fault", True),
+        ("", written.PIN_MEMORY, "open_files", False),
+        (written.in_thread(written.OOM), written.PIN_MEMORY, "gpu_out_of_memory", False),
+        (written.caught("MemoryError"), written.DEAD_WORKER, "host_out_of_memory", False),
+        ("", written.DEAD_WORKER, "unknown", True),
+    ],
+    ids=range(8),
+)
+def test_what_a_worker_printed_explains_its_error_as_in_a_log(printed, error, cause, transient):
+    record = raised(1, 1.0, error)
+    record.stderr = printed + written.traceback(error)
+    found, explained = verdict(raised(0, 0.5, SECONDARY), record), explain(io.StringIO(record.stderr))
+    assert (found.cause, found.rank, found.transient) == (cause, 1, transient)
+    assert (explained.cause, explained.summary, explained.remedy) == (cause, found.summary, found.remedy)
+
+
+def test_a_handled_import_error_is_not_blamed_for_a_crash():
+    assert verdict(died(0, 1.0, -11, stderr="ModuleNotFoundError: No module named 'triton'")).cause == "killed"
 
 
 def test_a_shells_exit_code_is_decoded():

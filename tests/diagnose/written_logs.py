@@ -95,17 +95,148 @@ def nccl(kind, reason):
 WATCHDOG = "".join(f"[E ProcessGroupNCCL.cpp:828] {TIMEOUT.format(rank)}\n" for rank in (0, 2)) + (
     f"terminate called after throwing an instance of 'std::runtime_error'\n  what():  {TIMEOUT.format(0)}\n"
 )
-IN_THREAD = "Exception in thread Thread-4:\n" + traceback("KeyError: 'label'", top="_bootstrap_inner")
 NO_BATCH = traceback("ValueError: Must provide batch data for current iteration.")
 
 
-# name: log, cause, rank
 def closing_lines(cause):
     verdict = Verdict.of(cause, 1, "Case /data/liver_17.nii.gz: it is not as the others are.")
     return Report((Attempt(0, 1, verdict, (), WorkerRecord(1)),), Path("/runs/report.json")).message() + "\n"
 
 
+ASSERTED = "RuntimeError: CUDA error: device-side assert triggered"
+CUDNN = "RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"
+KERNEL = (
+    "/pytorch/aten/src/ATen/native/cuda/{}.cu:365: operator(): block: [7,0,0], thread: [3,0,0] Assertion `{}` failed.\n"
+)
+SCATTER = KERNEL.format("ScatterGatherKernel", 'idx_dim >= 0 && idx_dim < index_size && "index out of bounds"') * 3
+OLD_GPU = (
+    "/env/torch/cuda/__init__.py:235: UserWarning: \nNVIDIA GeForce RTX 5090 with CUDA capability sm_120 is not "
+    "compatible with the current PyTorch installation.\nThe current PyTorch install supports CUDA capabilities sm_50.\n"
+)
+PIN_MEMORY = "RuntimeError: Pin memory thread exited unexpectedly"
+DEAD_WORKER = "RuntimeError: One or more background workers are no longer alive. Exiting."
+NO_READER = "RuntimeError: LoadImage cannot find a suitable reader for file: {}.\n   The current registered: [{}]."
+GAVE_UP = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 1800000ms for recv operation"
+
+
+def in_thread(error):
+    return "Exception in thread Thread-4:\n" + traceback(error, top="_bootstrap_inner")
+
+
+def under(error, rank, *frames):
+    """A traceback through these files and functions."""
+    calls = "".join(f'  File "/env/{file}", line 9, in {function}\n    call()\n' for file, function in frames)
+    return traceback(calls + error, rank)
+
+
+def labelled(log, task=0):
+    return "".join(f"{task}: {line}" for line in log.splitlines(True))
+
+
+FIRED = ("ignite/engine/engine.py", "_fire_event")
+IN_METRIC = (FIRED, ("monai/handlers/ignite_metric.py", "compute"))
+
+# name: log, cause, rank
 LOGS = {
+    "scatter assertion": (SCATTER + traceback(ASSERTED, 1) + torchrun(1), "label_out_of_range", 1),
+    "only the assertion": (SCATTER, "label_out_of_range", None),
+    "only the late report": (ASSERTED, "label_out_of_range", None),
+    "assertion that cuDNN reports": (traceback(CUDNN, 1) + SCATTER, "label_out_of_range", 1),
+    "assertion of the NLL loss": (KERNEL.format("Loss", "t >= 0 && t < n_classes"), "label_out_of_range", None),
+    "assertion about something else": (
+        KERNEL.format("Loss", "input_val >= zero && input_val <= one") + traceback(ASSERTED, 0),
+        "exception",
+        0,
+    ),
+    "cut off in one_hot": (
+        under("", 1, ("monai/networks/utils.py", "one_hot")).replace("call()", "o.scatter_(dim=dim, index=labels)"),
+        "label_out_of_range",
+        1,
+    ),
+    "cut off in a reader": (under("", 1, ("monai/data/image_reader.py", "read")), "bad_case", 1),
+    "cuDNN alone": (traceback(CUDNN, 2), "gpu_fault", 2),
+    "no kernel image": (
+        traceback("RuntimeError: CUDA error: no kernel image is available for execution on the device", 0),
+        "unsupported_gpu",
+        0,
+    ),
+    "only the warning about the GPU": (OLD_GPU, "unsupported_gpu", None),
+    "that warning, then cuDNN": (OLD_GPU + traceback(CUDNN), "unsupported_gpu", None),
+    "that warning, then a bug": (OLD_GPU + traceback("KeyError: 1"), "exception", None),
+    "that warning, then training": (OLD_GPU + steps(), "unknown", None),
+    "that warning, long before cuDNN": (OLD_GPU + steps() + traceback(CUDNN), "gpu_fault", None),
+    "first collective": (WATCHDOG.replace("SeqNum=41", "SeqNum=1") + torchrun(0, -6), "hang", None),
+    "ancdata behind the pin-memory thread": (
+        in_thread("RuntimeError: received 0 items of ancdata") + traceback(PIN_MEMORY, 1),
+        "open_files",
+        None,
+    ),
+    "pin-memory thread, and peers time out": (traceback(PIN_MEMORY, 1) + WATCHDOG, "open_files", 1),
+    "pin-memory thread that died of another error": (in_thread(OOM) + traceback(PIN_MEMORY), "gpu_out_of_memory", None),
+    "only a dead worker": (traceback(DEAD_WORKER), "unknown", None),
+    "a dead worker's own error": (caught("MemoryError") + traceback(DEAD_WORKER), "host_out_of_memory", None),
+    "a dead worker's own bug, printed later": (traceback(DEAD_WORKER) + caught("KeyError: 1"), "exception", None),
+    "mismatch that torch detects": (
+        traceback("RuntimeError: Detected mismatch between collectives on ranks. Rank 1 is running collective", 1),
+        "collective_mismatch",
+        1,
+    ),
+    "validation on one rank": (
+        traceback(GAVE_UP, 1) + under(GAVE_UP, 0, FIRED, ("monai/handlers/validation_handler.py", "__call__")),
+        "collective_mismatch",
+        0,
+    ),
+    "all wait in one metric": (under(GAVE_UP, 0, *IN_METRIC) + under(GAVE_UP, 1, *IN_METRIC), "hang", None),
+    "a timeout that StatsHandler raises again": (
+        under(GAVE_UP, 0, FIRED, ("monai/handlers/stats_handler.py", "exception_raised"), ("net.py", "step")),
+        "hang",
+        None,
+    ),
+    "a crash while another waits in a metric": (
+        under(GAVE_UP, 0, *IN_METRIC) + traceback(OOM, 1),
+        "gpu_out_of_memory",
+        1,
+    ),
+    "srun's label beside the rank": (labelled(traceback("KeyError: 1", 3)), "exception", 3),
+    "srun's label alone": (labelled(traceback("KeyError: 1"), 2), "exception", 2),
+    "srun's label on torchrun": (labelled(traceback("KeyError: 1") + torchrun(3)), "exception", 3),
+    "the rank in the message": (
+        traceback(f"{UNUSED}\nmaking sure\nParameter indices which did not receive grad for rank 1: 4 5"),
+        "unused_parameters",
+        1,
+    ),
+    "a reader that is there": (traceback(NO_READER.format("a.nii.gz", "<NibabelReader>")), "bad_case", None),
+    "a DICOM folder without a reader": (NO_READER.format("/data/ct_7", "<NumpyReader>"), "missing_package", None),
+    "a file server fails in a reader": (
+        under("OSError: [Errno 116] Stale file handle", 1, ("monai/data/image_reader.py", "read")),
+        "exception",
+        1,
+    ),
+    "an optional import, then the crash": (
+        caught("ModuleNotFoundError: No module named 'triton'") + caught("KeyError: 1"),
+        "exception",
+        None,
+    ),
+    "an import that was expected to fail": (
+        caught("ModuleNotFoundError: No module named 'apex'") + DURING + traceback("KeyError: 1"),
+        "exception",
+        None,
+    ),
+    "weights that were left out on purpose": (
+        "size mismatch for out.weight: copying a param with shape [2]\n" + steps() + FINISHED,
+        None,
+        None,
+    ),
+    "warnings in the words of errors": (
+        "loss.py:5: UserWarning: Using a target size ([2]) that is different to the input size ([2, 1]).\n"
+        "WARNING:root:No module named 'xformers'. Proceeding without it.\n"
+        "net.py:9: FutureWarning: You are using `torch.load` with `weights_only=False`\n"
+        "UserWarning: Plan failed with a cudnnException: CUDNN_STATUS_NOT_SUPPORTED\n"
+        "INFO - LoadImage - NibabelReader: unable to load a.dcm.\n",
+        "unknown",
+        None,
+    ),
+    "metrics named like errors": (steps() + FINISHED + "MeanAbsoluteError: 0.12\nMeanSquaredError: nan\n", None, None),
     "unused under spawn": (steps(2) + spawn(2, UNUSED), "unused_parameters", 2),
     "older spawn": (re.sub(r"\S+ProcessRaised", "", spawn(1, UNUSED)), "unused_parameters", 1),
     "older spawn's signal": (traceback("Exception: process 2 terminated with signal SIGKILL"), "killed", 2),
@@ -231,7 +362,11 @@ LOGS = {
         1,
     ),
     "no batch": (NO_BATCH, "empty_batch", None),
-    "no batch because the loader's thread died": (IN_THREAD + steps(1) + NO_BATCH, "exception", None),
+    "no batch because the loader's thread died": (
+        in_thread("KeyError: 'label'") + steps(1) + NO_BATCH,
+        "exception",
+        None,
+    ),
     "division by no cases": (
         traceback("ZeroDivisionError: float division by zero", source="n = world / float(len(val_files))"),
         "empty_batch",
@@ -342,9 +477,6 @@ LOGS = {
     "empty": ("", "unknown", None),
     **{
         f"closing lines for {cause}": (closing_lines(cause), cause, 1)
-        for cause in (
-            *("bad_case", "label_out_of_range", "transform_failed", "shape_mismatch"),
-            *("open_files", "collective_mismatch"),
-        )
+        for cause in ("bad_case", "label_out_of_range", "transform_failed", "shape_mismatch", "config_error")
     },
 }

@@ -106,7 +106,7 @@ def wedge(job):
 
 
 def assertion(job):
-    cause, words = ("gpu_fault", "assert") if job.on_gpu else ("exception", "out of bounds")
+    cause, words = "label_out_of_range", "assert" if job.on_gpu else "out of bounds"
     report = _failure(job, job.run("faults", "assertion", restarts=1), cause, ranks=[1])
     expect(words in report["evidence"].lower(), f"the evidence is: {report['evidence']}")
     return f"{cause} on rank 1, not restarted"

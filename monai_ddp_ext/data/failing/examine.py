@@ -18,6 +18,7 @@ from monai_ddp_ext.launch.worker.stack_reporter import describe
 
 _SECONDS_FOR_OTHERS = 40.0  # The agent waits 60.
 _NAMED = 3
+_OF_CASES = ("exception", "bad_case", "label_out_of_range", "transform_failed", "shape_mismatch")
 _PROOF_OF_BROKEN_PIPELINE = 10  # If at most a fifth were bad, so many in a row would be one chance in a million.
 
 
@@ -31,7 +32,7 @@ def examine(error: BaseException) -> None:
         return
     verdict, calls = from_error(raised, WorkerRecord(0)), frames.calls(error)
     # A full disk or GPU, or a file server's hiccup, strikes whichever case comes by.
-    may_be_case = (verdict.cause == "exception" and not verdict.transient) or "device-side assert" in verdict.evidence
+    may_be_case = verdict.cause in _OF_CASES and not verdict.transient
     dataset, draw = loading.failing_dataset(calls), loading.failed_draw(calls)
     if dataset is not None and (case := loading.case_in_traceback(error)):
         notices.send(working_on=f"It was loading {case.file}.")

@@ -43,7 +43,10 @@ def naming_cases(verdict: Verdict, outcome: Outcome) -> Verdict:
         first, rank = next(iter(cases.items()))
         lines = [f"Case {case}." for case in list(cases)[:_NAMED]]
         lines += [f"{len(cases) - _NAMED} more cases fail too."] * (len(cases) > _NAMED)
-        return replace(Verdict.of(first.cause, rank, "\n".join([*lines, verdict.evidence])), case=first.file)
+        named = Verdict.of(first.cause, rank, "\n".join([*lines, verdict.evidence]))
+        # The error's own remedy is the more exact one, unless it would repeat what these lines say.
+        is_more_exact = first.cause == verdict.cause == "shape_mismatch"
+        return replace(named, case=first.file, remedy=verdict.remedy if is_more_exact else named.remedy)
     for record in sorted(outcome.records, key=lambda record: record.rank != verdict.rank):
         is_its_error = record.rank == verdict.rank
         for notice in reversed(record.notices):

@@ -12,7 +12,7 @@ from monai_ddp_ext.diagnose.job.hangs import Snapshot, Stall
 
 _TRACEBACK = "Traceback (most recent call last):"
 _ERROR_LINE = re.compile(r"^[A-Za-z_][\w.<>]*(: |$)", re.MULTILINE)
-_FROM_GROUP = re.compile(r"(RuntimeError|torch\.distributed\.\w+): (?!DataLoader worker|Pin memory)")
+_FROM_GROUP = re.compile(r"(RuntimeError|torch\.distributed\.\w+): (?!DataLoader worker)")
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class ChainedError:
 
     @property
     def traceback(self) -> str:
-        frames = (f'  File "{at.file}", line {at.line}, in {at.function}\n    {at.source}\n' for at in self.frames[-6:])
+        frames = (f'  File "{at.file}", line {at.line}, in {at.function}\n    {at.source}\n' for at in self.frames)
         return f"{_TRACEBACK}\n{''.join(frames)}{self.text}\n"
 
 

@@ -8,19 +8,18 @@ from enum import IntEnum
 from typing import Literal
 
 from monai_ddp_ext.compat.system import IS_WINDOWS
-from monai_ddp_ext.diagnose.causes import CAUSES, Cause, classify, is_peer_error
+from monai_ddp_ext.diagnose.causes import CAUSES, Cause, cause_of, classify, errors_in, is_peer_error
 from monai_ddp_ext.diagnose.job import hangs
 from monai_ddp_ext.diagnose.job.frames import frames_in, location
-from monai_ddp_ext.diagnose.job.records import Outcome, Raised, WorkerRecord
+from monai_ddp_ext.diagnose.job.records import ChainedError, Outcome, Raised, WorkerRecord
+from monai_ddp_ext.diagnose.logs import origins
+from monai_ddp_ext.diagnose.logs.errors import Error
+from monai_ddp_ext.diagnose.logs.patterns import match_pattern
+from monai_ddp_ext.diagnose.logs.patterns.pattern import IMPORT_CAUSES, ORDINARY_CAUSES, TRANSIENT, WRAPPER
+from monai_ddp_ext.diagnose.logs.patterns.wrappers import PIN_MEMORY_DIED, WORKER_DIED
 
 Status = Literal["failed", "stopped", "regrouped"]
 
-# Errors of a file server or a network, which may well be gone on the next try.
-_TRANSIENT = re.compile(
-    r"Input/output error|Stale file handle|Resource temporarily unavailable|Transport endpoint is not connected"
-    r"|Temporary failure in name resolution|^[\w.]*(Connection\w*|Timeout|BrokenPipe)Error\b"
-    r"|DataLoader worker \(pid.* exited unexpectedly"
-)
 _STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 _FAULT_HANDLER = re.compile(r"(Fatal Python error|Windows fatal exception): .*", re.DOTALL)
 _NATIVE_FRAME = re.compile(r"(\[rank\d+\]:)?\s*(frame #\d+|Exception raised from|$)")
@@ -47,7 +46,7 @@ class Verdict:
     @classmethod
     def of(cls, cause: Cause | str, rank: int | None, evidence: str) -> "Verdict":
         cause = CAUSES[cause] if isinstance(cause, str) else cause
-        return cls(cause.name, cause.summary, rank, evidence, cause.remedy, cause.transient)
+        return cls(cause.name, cause.summary, rank, evidence, cause.remedy, cause.transient, case=cause.case)
 
 
 class _Weight(IntEnum):
@@ -143,7 +142,7 @@ def _was_missed(outcome: Outcome) -> bool:
 
 def _weight(verdict: Verdict) -> _Weight:
     """A rank whose collective call timed out was waiting for the one at fault."""
-    waited = verdict.cause in ("hang", "interconnect") and "DataLoader" not in verdict.evidence
+    waited = verdict.cause in ("hang", "interconnect", "collective_mismatch") and "DataLoader" not in verdict.evidence
     return _Weight.TIMEOUT if waited else _Weight.REAL
 
 
@@ -193,23 +192,47 @@ def from_error(error: Raised, record: WorkerRecord) -> Verdict:
     if innermost.text.startswith("SystemExit") and (cause := classify(tail := _stderr_tail(record))):
         return Verdict.of(cause, record.rank, _relevant_line(tail, cause))
 
-    # A full disk shows first in a write, and again, less clearly, in the clean-up that follows.
-    known = [
-        (link, cause) for link in (*reversed(own), *error.chain[len(own) :]) if (cause := classify(link.traceback))
-    ]
-    link, cause = min(known, key=lambda pair: pair[1].name == "exception", default=(innermost, CAUSES["exception"]))
+    link, cause = _most_telling(error)
+    lines = [link.headline]
+    if origin := _origin_in_stderr(link, record):
+        cause, lines = cause_of(origin) or CAUSES["exception"], [origin.message[:400], f"This led to {link.headline}"]
     if cause.name == "killed" and record.memory_ran_out:
         cause = CAUSES["host_out_of_memory"]
-    lines = [link.headline]
     if innermost.text.startswith("SystemExit"):
         lines += [line for line in [_relevant_line(_stderr_tail(record))] if line not in innermost.text]
-    if where := location(link.original.frames):
+    if (where := location(link.original.frames)) and "At the key " not in link.headline:
         lines.append(f"at {where}")
     verdict = Verdict.of(cause, record.rank, "\n".join(lines))
     is_transient = cause.name == "exception" and (
-        error.is_secondary or any(_TRANSIENT.search(each.headline) for each in own)
+        error.is_secondary or any(TRANSIENT.search(each.headline) for each in own)
     )
     return replace(verdict, transient=True) if is_transient else verdict
+
+
+def _most_telling(error: Raised) -> tuple[ChainedError, Cause]:
+    """Of a chain, the innermost error with a known cause. Wrappers only add to what the others say."""
+    innermost, *outer = reversed(error.own)
+    related = "\n".join(link.text[:1000] for link in outer)
+    telling = [link for link in outer if getattr(match_pattern(link.headline), "cause", None) != WRAPPER]
+    known = [(link, classify(link.traceback, f"{related}\n{innermost.text[:1000]}")) for link in (innermost, *telling)]
+    # A full disk shows first in a write, and again, less clearly, in the clean-up that follows.
+    handled = [(link, classify(link.traceback)) for link in error.chain[len(error.own) :]]
+    known += [(link, cause) for link, cause in handled if cause and cause.name not in (*IMPORT_CAUSES, "unknown")]
+    found = [(link, cause) for link, cause in known if cause]
+    link, cause = min(found, key=lambda pair: pair[1].name == "exception", default=(innermost, CAUSES["exception"]))
+    return (outer[0] if outer and link.text.endswith("queue.Empty") else link), cause
+
+
+def _origin_in_stderr(link: ChainedError, record: WorkerRecord) -> Error | None:
+    """What a background worker died of, or a CUDA kernel's assertion. Both are only printed."""
+    raised = errors_in(link.traceback)
+    pattern = raised[-1].pattern if raised else None
+    if pattern in (WORKER_DIED, PIN_MEMORY_DIED):
+        return origins.last_real_error(errors_in(record.stderr))
+    if pattern and pattern.is_delayed:
+        origin = origins.behind_cuda_error(raised[-1], errors_in(record.stderr))
+        return None if origin is raised[-1] else origin
+    return None
 
 
 def _from_exit(record: WorkerRecord, tail: str) -> Verdict:
@@ -236,7 +259,8 @@ def _from_exit(record: WorkerRecord, tail: str) -> Verdict:
     if name == "SIGBUS":
         # Other jobs share /dev/shm, and a mapped file on a file server gives the same signal.
         return replace(Verdict.of("shared_memory", record.rank, evidence + at), transient=True)
-    if cause := classify(tail):
+    # Before a crash, an ordinary error in the output is one that was handled.
+    if (cause := classify(tail)) and not (number and cause.name in ORDINARY_CAUSES and cause.name != "exception"):
         return Verdict.of(cause, record.rank, f"{_relevant_line(tail, cause)}\n{evidence}{at}")
     if last := _relevant_line(tail):
         evidence += f" Its last words: {last}"
@@ -254,7 +278,7 @@ def _from_exit(record: WorkerRecord, tail: str) -> Verdict:
 
 def _from_launcher(traceback: str) -> Verdict:
     cause = classify(traceback)
-    if cause is None or cause.name in ("exception", "hang"):
+    if cause is None or cause.name in ("exception", "hang", "unknown"):
         is_rendezvous = "endezvous" in traceback or "store" in traceback
         cause = CAUSES["interconnect" if is_rendezvous else "exception"]
     evidence = f"The workers could not be started: {_relevant_line(traceback)}"

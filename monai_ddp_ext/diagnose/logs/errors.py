@@ -5,19 +5,25 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
+from monai_ddp_ext.diagnose.logs import mentions
 from monai_ddp_ext.diagnose.logs.lines import Line, Position
-from monai_ddp_ext.diagnose.logs.patterns import (
+from monai_ddp_ext.diagnose.logs.mentions import ADVICE, LISTING, WARNING
+from monai_ddp_ext.diagnose.logs.patterns import match_pattern, text_before
+from monai_ddp_ext.diagnose.logs.patterns.pattern import (
+    IMPORT_CAUSES,
     INTERRUPTED,
     LAUNCHER,
     NOT_CAUSES,
+    ORDINARY_CAUSES,
     SECONDARY,
     WRAPPER,
     ErrorPattern,
-    match_pattern,
-    text_before,
+    ErrorText,
 )
+from monai_ddp_ext.diagnose.logs.patterns.system import UNSUPPORTED_GPU_WARNING
 
 MAX_MESSAGE = 2000
+MAX_RELATED = 6000
 MAX_ERRORS = 400
 MAX_STRAYS = 60
 
@@ -43,6 +49,19 @@ class Error:
     """How much progress the log had shown before it."""
     untyped: bool = False
     """Ignite prints the message alone, before the traceback."""
+    frames: str = ""
+    related: str = ""
+    """The lines that follow the message, and the messages of the errors chained to it."""
+    is_task: bool = False
+    """As in `Line`."""
+
+    @property
+    def text(self) -> ErrorText:
+        return ErrorText(self.message, self.frames, self.related)
+
+    def relate(self, text: str) -> None:
+        if len(self.related) < MAX_RELATED:
+            self.related += f"{text[: MAX_MESSAGE // 2]}\n"
 
     @property
     def cause(self) -> str:
@@ -58,13 +77,15 @@ class _Stream:
     """The parser's state for one worker's output."""
 
     traceback: Weight | None = None  # set while inside one
-    frames: deque[str] = field(default_factory=lambda: deque(maxlen=60))
+    frames: deque[str] = field(default_factory=lambda: deque(maxlen=80))
+    position: Position | None = None  # of the last frame
     strays: int = 0  # lines since the last frame
     quoting: bool = False  # the next line may be a frame's source
     announced: Weight | None = None  # what the line before says about a traceback that follows
     link: str | None = None  # how the next error is chained to the last
     last: Error | None = None
     more: int = 0  # how many more lines may continue the last error's message
+    inputs: deque[str] = field(default_factory=lambda: deque(maxlen=4))  # what MONAI logs of a failed transform's input
 
 
 _HEADER = re.compile(r"(?:([\w.]+) +)?(?:Original |Exception Group )?Traceback \(most recent call last\):?")
@@ -75,31 +96,14 @@ _IGNORED = re.compile(r"Exception ignored (in|on|while)|Logging error ---|Error 
 _SPAWNED = re.compile(r"Process (\d+) terminated with the following error")
 _NOTICE = re.compile(r"run is terminating due to exception: ?(.*)")
 _CPP = re.compile(r"what\(\): +(.*)")
-_TYPE_END = re.compile(r"(?:Error|Exception|Interrupt|SystemExit)(?=:\s|:$|$|\. |\[rank)")
-_TYPE = re.compile(r"(?:[A-Za-z_]\w*\.)*(?:_?[A-Z]\w*)?$")
-_OTHER_TYPE = re.compile(
-    r"(?:(?:\w+\.)+(?:[A-Z]\w+|timeout|\w*error)|[A-Z][a-z]+[A-Z]\w+): |(?:StopIteration|_?queue\.Empty)$"
-)
 _ONLY_TYPES = re.compile(r"[\w.]*(?:Error|Exception)(?:[: ]+[\w.]*Error)*[: ]*(?:\w+\(.*)?")
-_CODE = re.compile(r"""(?:\b(?:except|raise|import|class)\b[\w\s.,(]*|(?<!\S)# .*|["'=(]\s*|\u2502.*)$""")
-_LISTING = re.compile(r"(?:^|\s)\d+ {3,}$|-> *\d+ +$")
-_WARNING = re.compile(r"Warning: |\bWARN(ING)?\b|\bwarnings?\b[.:]|^warning\b", re.IGNORECASE)
-_ADVICE = re.compile(r"\b(if|avoids?|prevents?|in case|tip|hint|note|handles?|catch(es)?|raises)\b", re.IGNORECASE)
 _TROUBLE = re.compile(r"error|except|fail|malformed|ignor|retry|skip|not\b|unable", re.IGNORECASE)
-_HEDGE = re.compile(
-    r"""\b(if|when|avoids?|prevents?|may|might|could|can|case|tip|hint|note|no|not|without|fix\w*|except|raise|assert|see|check\w*|for)\b"""
-    r"""|["'{#]|\w=|_\w+: $|--\w|\w\(""",
-    re.IGNORECASE,
-)
 RECOVERY = re.compile(
     r"\b(retry(ing)?|trying again|skipping|skipped|falling back|fall(s)? back|ignoring|continuing|recovered)\b",
     re.IGNORECASE,
 )
-# Matching every pattern against a line is slow, so a line without a type must first have one of these.
-_SUSPECT = re.compile(
-    r"error|memory|oom|expected|tensors|twice|graph|nccl|cuda|time|space|quota|lock|malformed|in use|peer|bootstrapping"
-    r"|receive grad|assertion|xid|bus|is nan|filesystem|gpu|terminate|not used|batch data|start a new"
-)
+_INPUT = re.compile(r"Transform input info -- \w+|^Value: \S.{0,400}\.\w+$|Reader: unable to load .{1,400}")
+_UNUSED_RANK = re.compile(r"did not receive grad for rank (\d{1,6})")
 
 
 class ErrorReader:
@@ -112,10 +116,16 @@ class ErrorReader:
         """The worker that a launcher is quoting."""
         self._streams: dict[int | None, _Stream] = {}
 
-    def cut_off(self) -> str | None:
-        """The last frame of a traceback that never reached its error."""
-        unfinished = (stream for stream in self._streams.values() if stream.traceback and stream.frames)
-        return next((stream.frames[-1] for stream in unfinished), None)
+    def cut_off(self) -> Error | None:
+        """A traceback that never reached its error, as an error without a message."""
+        for rank, stream in self._streams.items():
+            if stream.traceback and stream.frames and stream.position:
+                frames = "\n".join(stream.frames)
+                pattern, related = match_pattern("", frames), "\n".join(stream.inputs)
+                return Error(
+                    "", stream.position, rank, stream.traceback, pattern, self.progress, False, frames, related
+                )
+        return None
 
     def read(self, line: Line) -> bool:
         """Parse a line. Return whether it is part of an error, in which case no other reader needs it."""
@@ -143,7 +153,7 @@ class ErrorReader:
             if _OUTERMOST.search(frame[0]) and not stream.frames:
                 stream.traceback = max(stream.traceback, Weight.UNCAUGHT)
             stream.frames.append(frame[0])
-            stream.quoting, stream.more, stream.strays = True, 0, 0
+            stream.quoting, stream.more, stream.strays, stream.position = True, 0, 0, line.position
             return not (rest := body[frame.end() :].strip()) or self._rest(line, stream, rest)
         if link := _LINK.search(body):
             self._error(replace(line, body=body[: link.start()].rstrip()), stream)
@@ -157,7 +167,7 @@ class ErrorReader:
         return True
 
     def _rest(self, line: Line, stream: _Stream, rest: str) -> bool:
-        self.read(Line(line.position, rest, "", line.rank))
+        self.read(replace(line, body=rest, prefix="", level=""))
         return True
 
     def _error(self, line: Line, stream: _Stream) -> bool:
@@ -168,10 +178,10 @@ class ErrorReader:
         if thrown := _CPP.search(body):
             self._add(line, stream, thrown[1], Weight.FATAL)
             return True
-        start = _start_of_error(line, inside=stream.traceback is not None)
+        start = mentions.start_of_error(line, inside=stream.traceback is not None, may_be_source=stream.quoting)
         if start is None:
             return False
-        message, before = body[start:], body[:start]
+        message, before = mentions.unquoted(body, start), body[:start]
         if stream.traceback is not None:
             weight, frames = stream.traceback, "\n".join(stream.frames)
             stream.traceback, stream.quoting = None, False
@@ -179,10 +189,10 @@ class ErrorReader:
             self._add(line, stream, message, weight, frames)
         elif line.level == "E" and message.startswith("Exception: "):  # MONAI's StatsHandler
             self._add(line, stream, message.removeprefix("Exception: "), Weight.LOGGED, untyped=True)
-        elif line.level == "W" or _WARNING.search(before) or RECOVERY.search(before):
+        elif line.level == "W" or WARNING.search(before) or RECOVERY.search(before):
             self._add(line, stream, message, Weight.HANDLED)
         elif re.search(r"[a-z]{2} ", before) and line.level != "E":
-            if line.level or _ADVICE.search(before):
+            if line.level or ADVICE.search(before):
                 return False
             self._add(line, stream, message, Weight.MENTIONED)
         else:
@@ -195,15 +205,19 @@ class ErrorReader:
         if quoting and (line.prefix.endswith("  ") or not level):
             stream.frames.append(body[:300])
             return line.prefix.endswith("  ") or "(" in body
-        if stream.traceback is not None and (_LISTING.search(line.prefix) or body[0] in "^~\u2502"):
+        if stream.traceback is not None and (LISTING.search(line.prefix) or body[0] in "^~\u2502"):
             return True
         stream.strays += 1
         if stream.strays > MAX_STRAYS:  # The traceback lost its end.
             stream.traceback = None
         if stream.more and stream.last and (not level or line.prefix.rstrip().endswith(" -")):
             stream.more -= 1
+            stream.last.relate(body)
+            _take_rank(stream.last, body)
             if self._continue(stream.last, body):
                 return True
+        if logged_input := _INPUT.search(body):
+            stream.inputs.append(logged_input[0])
         if level:
             stream.announced = Weight.HANDLED if level == "W" and _TROUBLE.search(body) else None
         elif stream.announced is Weight.HANDLED:
@@ -215,7 +229,7 @@ class ErrorReader:
         so_far = error.message
         empty = _ONLY_TYPES.fullmatch(so_far[:200])
         wrapped = len(so_far) > 50 and not error.specific and so_far[-1] not in ".!"
-        if len(so_far) > MAX_MESSAGE or _WARNING.search(body):
+        if len(so_far) > MAX_MESSAGE or WARNING.search(body):
             return False
         if not (empty or wrapped or "nccl" in so_far.lower() or error.cause == "unused_parameters"):
             return False
@@ -226,6 +240,7 @@ class ErrorReader:
                 and pattern != error.pattern
                 and pattern.where is None
                 and pattern.cause not in (WRAPPER, LAUNCHER)
+                and not (error.specific and pattern.cause in ORDINARY_CAUSES)
             ):
                 if wrapped and "nccl" not in so_far.lower() and match_pattern(body[:MAX_MESSAGE]):
                     return False
@@ -238,18 +253,27 @@ class ErrorReader:
     def _bare(self, line: Line, stream: _Stream) -> bool:
         """An error's words without its type: from C++, NCCL, the kernel or a scheduler, or torn from a traceback."""
         body, level = line.body[-MAX_MESSAGE:], line.level
+        if ("GPU" in body or "sm_" in body) and (warned := re.search(UNSUPPORTED_GPU_WARNING, body)):
+            # Only a warning: torch goes on, and fails later or not at all.
+            self._add(line, stream, body[body.rfind(": ", 0, warned.start()) + 1 :], Weight.HANDLED)
+            return True
         routine = level in ("D", "W") or (level == "I" and stream.traceback is None and "NCCL WARN" not in body)
-        if routine or not _SUSPECT.search(body.lower()) or "NCCL INFO" in body:
+        if routine or not mentions.is_suspect(body) or "NCCL INFO" in body:
             return False
+        body = body if stream.traceback else body.strip('`*"')
         pattern = match_pattern(body)
-        if pattern is None or pattern.cause in (WRAPPER, LAUNCHER, INTERRUPTED, "exception") or RECOVERY.search(body):
+        if pattern is None or RECOVERY.search(body):
             return False
+        if pattern.cause in (WRAPPER, LAUNCHER, INTERRUPTED, "exception") and not (pattern.remedy or pattern.alone):
+            return False
+        if stream.more and stream.last and stream.last.cause == pattern.cause and pattern.cause in ORDINARY_CAUSES:
+            return True  # More of the last error's message.
         before = text_before(pattern, body)
         native = re.search(r"NCCL WARN|\[E\d* |^\[?[\d.: -]*(slurmstepd|srun)|kernel:|\.cu:\d+", body)
         if native:
             if "NCCL WARN" in body and pattern.cause in ("interconnect", "port_in_use"):
                 return False  # NCCL tries other routes, and raises an error if none works.
-        elif level != "E" and (_WARNING.search(before) or _HEDGE.search(before)):
+        elif level != "E" and (WARNING.search(before) or mentions.is_hedged(before, stream.traceback is not None)):
             return False
         # With c10d's rendezvous, every agent but one fails to take the port, says so, and carries on.
         firm = (native or level == "E" or stream.traceback) and "socket.cpp" not in line.prefix
@@ -260,10 +284,16 @@ class ErrorReader:
         self, line: Line, stream: _Stream, message: str, weight: Weight, frames: str = "", untyped: bool = False
     ) -> None:
         message = message[:MAX_MESSAGE].strip()
-        rank = self.rank if line.rank is None else line.rank
-        if rank is None and (own := re.search(r"\[(?:PG [^\]]*)?Rank (\d+)\]", message)):
-            rank = int(own[1])
-        error = Error(message, line.position, rank, weight, match_pattern(message, frames), self.progress, untyped)
+        is_task = line.is_task and self.rank is None
+        rank = self.rank if line.rank is None or (line.is_task and not is_task) else line.rank
+        if (rank is None or is_task) and (own := re.search(r"\[(?:PG [^\]]*)?Rank (\d+)\]", message)):
+            rank, is_task = int(own[1]), False
+        pattern = match_pattern(message, frames)
+        error = Error(message, line.position, rank, weight, pattern, self.progress, untyped, frames, is_task=is_task)
+        _take_rank(error, message)
+        if frames and "transform" in frames:
+            error.relate("\n".join(stream.inputs))
+            stream.inputs.clear()
         if not untyped:
             self._absorb_notices(error)
         inner, link, stream.link = stream.last, stream.link, None
@@ -285,31 +315,23 @@ class ErrorReader:
                 self.errors.remove(notice)
 
 
-def _start_of_error(line: Line, inside: bool) -> int | None:
-    """Where `SomeError: message` starts in the line. Source code and docstrings that name an error do not count."""
-    body = line.body
-    if body.startswith("nccl") or (inside and _LISTING.search(line.prefix)):
-        return None  # NCCL's codes, such as ncclSystemError, continue a message.
-    if inside and _OTHER_TYPE.match(body) and "Warning: " not in body:
-        return 0
-    for count, end in enumerate(_TYPE_END.finditer(body)):
-        window = max(0, end.start() - 100)
-        start = _TYPE.search(body, window, end.start()).start()  # type: ignore[union-attr]
-        name, before = body[start : end.end()], body[max(0, start - 200) : start]
-        if count > 20:
-            break
-        if _CODE.search(before) or name == "Interrupt" or (name == "Error" and not inside):
-            continue
-        if body.startswith(":", end.end()) or not before or (inside and not before.endswith(" ")):
-            return start
-    return None
+def _take_rank(error: Error, text: str) -> None:
+    if error.cause == "unused_parameters" and (named := _UNUSED_RANK.search(text)):
+        error.rank, error.is_task = int(named[1]), False
 
 
 def _merge(inner: Error, outer: Error, link: str) -> Error:
     """Of two chained errors the inner one is the cause, unless it was an ordinary one that the code expected."""
-    expected = link == "During" and inner.cause == "exception" and outer.cause not in NOT_CAUSES
-    vague = inner.cause in (WRAPPER, LAUNCHER) and outer.cause != LAUNCHER
+    is_plain = inner.cause in ("exception", *IMPORT_CAUSES) or (inner.cause in ORDINARY_CAUSES and outer.specific)
+    expected = link == "During" and is_plain and outer.cause not in NOT_CAUSES
+    # `queue.Empty` says less than the dead worker's error around it, but the inner wrapper names the transform.
+    names_transform = inner.cause == outer.cause == WRAPPER and "applying transform" in inner.message
+    vague = inner.cause in (WRAPPER, LAUNCHER) and outer.cause != LAUNCHER and not names_transform
+    other = outer.message
     if expected or vague or (outer.specific and not inner.specific and (inner.cause != SECONDARY or link == "direct")):
+        other = inner.message
         inner.message, inner.pattern, inner.position = outer.message, outer.pattern, outer.position
+        inner.frames = outer.frames
+    inner.relate(other)
     inner.weight, inner.progress = max(inner.weight, outer.weight), outer.progress
     return inner

@@ -67,6 +67,7 @@ class ExitReader:
         """The last line with exit code 0."""
         self.table_rank: int | None = None
         """The rank of the entry in torchrun's closing table that is being read."""
+        self.by_torchrun = False
         self._exits: dict[str, Exit] = {}
         self._cleaned_up: set[str] = set()
 
@@ -103,6 +104,7 @@ class ExitReader:
             return
         rank, pid = found.get("rank"), found.get("pid")
         ended = Exit(line.body[-300:], line.position, int(rank) if rank else line.rank, _signal(found), progress)
+        self.by_torchrun |= bool(pid)
         if pid and not rank:
             ended.rank = self.table_rank
         if len(self._exits) < 10_000:

@@ -5,21 +5,36 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, TextIO
 
 from monai_ddp_ext.diagnose.causes import CAUSES, Cause, cause_of
+from monai_ddp_ext.diagnose.logs import origins
 from monai_ddp_ext.diagnose.logs.errors import Error, Weight
 from monai_ddp_ext.diagnose.logs.exits import Exit
 from monai_ddp_ext.diagnose.logs.job import JobLog
 from monai_ddp_ext.diagnose.logs.lines import Position, read_lines
 from monai_ddp_ext.diagnose.logs.own_report import Closing, ClosingReader
-from monai_ddp_ext.diagnose.logs.patterns import INTERRUPTED, LAUNCHER, SECONDARY, WRAPPER
+from monai_ddp_ext.diagnose.logs.patterns.pattern import (
+    IMPORT_CAUSES,
+    INTERRUPTED,
+    LAUNCHER,
+    ORDINARY_CAUSES,
+    SECONDARY,
+    WRAPPER,
+)
+from monai_ddp_ext.diagnose.logs.patterns.system import FIRST_COLLECTIVE
 
 MAX_EVIDENCE = 600
 LAG = 10  # progress lines that other workers may still print after one has died
 
 _FROM_OUTSIDE = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
-_ANY_FAILURE = ("hang", "interconnect", "empty_batch", "killed")  # what another worker's or thread's error can lead to
+# What another worker's or thread's error can lead to.
+_ANY_FAILURE = ("hang", "interconnect", "empty_batch", "killed", "collective_mismatch")
+_WAITED = ("hang", "collective_mismatch", SECONDARY)
 _STOPPED = (
     "The job was told to stop; nothing in it failed. After a scheduler's time limit, ask for more time or resume. "
     "A closed terminal sends SIGHUP (signal 1), which ends torchrun even under nohup: use tmux or setsid."
+)
+_EVERY_RANK = (
+    "The collective call is inside {}, which must be built and attached on every rank, not under `if rank == 0`. If "
+    "it already is, another worker was slow or stuck."
 )
 _ONLY_SECONDARY = (
     "This error only says that another process went away. Its own error is in another worker's or node's log; if "
@@ -38,6 +53,8 @@ class Explanation:
     line: int | None = None
     """The number of the log's line that holds the evidence."""
     notes: tuple[str, ...] = ()
+    case: str | None = None
+    """The file of the case at fault."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -61,12 +78,15 @@ def explain(log: TextIO) -> Explanation:
     """Explain the last job in `log`, or the one before it if the last shows no outcome."""
     job, ours = JobLog(), ClosingReader()
     earlier: Explanation | None = None
-    for line in read_lines(log):
+    for line, is_sample in read_lines(log):
         if job.ends_before(line) or ours.restarted:
             earlier = _latest(earlier, job, ours)
             job, ours = JobLog(), ClosingReader()
-        ours.read(line)
-        job.read(line)
+        if is_sample:
+            job.read_routine(line)
+        else:
+            ours.read(line)
+            job.read(line)
     return _latest(earlier, job, ours)
 
 
@@ -88,7 +108,8 @@ def _of(cause: Cause, rank: int | None, evidence: str, position: Position | None
     text = _plain(evidence)
     if len(text) > MAX_EVIDENCE:
         text = f"{text[: MAX_EVIDENCE * 2 // 3]} ... {text[-MAX_EVIDENCE // 3 :]}"
-    return Explanation(cause.name, cause.summary, rank, text, cause.remedy, position.number if position else None)
+    line, case = position.number if position else None, cause.case and _plain(cause.case)
+    return Explanation(cause.name, cause.summary, rank, text, _plain(cause.remedy), line, case=case)
 
 
 def _plain(text: str) -> str:
@@ -100,9 +121,8 @@ def _of_closing(closing: Closing) -> Explanation:
     if closing.cause is None:
         return _CLEAN
     cause = CAUSES[closing.cause]
-    cause = replace(
-        cause, summary=_plain(closing.summary) or cause.summary, remedy=_plain(closing.remedy) or cause.remedy
-    )
+    summary = _plain(closing.summary) or cause.summary
+    cause = replace(cause, summary=summary, remedy=closing.remedy or cause.remedy, case=closing.case)
     return _of(cause, closing.rank, closing.evidence, closing.position)
 
 
@@ -119,9 +139,22 @@ def _judge(job: JobLog) -> Explanation:
         return _of(CAUSES["empty_batch"], skipped.rank, skipped.text, skipped.position).noting(
             "The others waited for it."
         )
+    if found.cause in ("hang", "collective_mismatch") and (waiting := _in_lone_handler(job)):
+        error, handler = waiting
+        cause = replace(CAUSES["collective_mismatch"], remedy=_EVERY_RANK.format(handler))
+        found = _of(cause, error.rank, error.message, error.position)
     if job.nan and found.cause != "non_finite_loss":
         return found.noting(f"The loss had been NaN or infinite since line {job.nan.position.number}.")
     return found
+
+
+def _in_lone_handler(job: JobLog) -> tuple[Error, str] | None:
+    """The error of a rank that waited inside a handler which the others were not in."""
+    waited = [error for error in job.reader.errors if error.cause in _WAITED and error.weight > Weight.HANDLED]
+    # A rank's traceback may be printed twice, by a logger and at its exit.
+    waits = list({error.rank: error for error in waited if error.frames and "DataLoader" not in error.message}.values())
+    found = origins.lone_handler([error.frames for error in waits])
+    return (waits[found[0]], found[1]) if found else None
 
 
 def _candidates(job: JobLog) -> list[tuple[float, Explanation]]:
@@ -134,7 +167,7 @@ def _candidates(job: JobLog) -> list[tuple[float, Explanation]]:
     candidates = [(_priority_of_signal(ended), _of_signal(ended)) for ended in signalled]
     if ranked:
         priority, error = min(ranked, key=lambda pair: pair[0])
-        candidates.insert(0, (priority, _of_error(error, job)))
+        candidates.insert(0, (priority, _of_error(origins.behind_cuda_error(error, job.reader.errors), job)))
     return candidates
 
 
@@ -152,16 +185,16 @@ def _priority(error: Error, job: JobLog, crashed: bool) -> float | None:
             return 3 if crashed and went_on <= LAG else 1 if went_on <= LAG and error.cause != WRAPPER else 8
         return 8 if job.endings.exits and went_on <= LAG and error.weight is Weight.LOGGED else None
     if error.cause == WRAPPER:
-        return 9
+        return 2.5 if error.pattern and error.pattern.alone not in (None, "unknown") else 9
     if error.cause == INTERRUPTED:
         return 7
     if error.weight is Weight.MENTIONED or error.cause == "interconnect":
         return 4
     if error.cause in _ANY_FAILURE:
-        return 2
-    if error.specific or error.weight >= Weight.UNCAUGHT:
+        return 2.6 if error.cause == "hang" and not crashed else 2
+    if error.weight >= Weight.UNCAUGHT or error.cause not in ORDINARY_CAUSES:
         return 0
-    return 3 if crashed else 1
+    return 3 if crashed else 1.5 if error.cause in IMPORT_CAUSES else 1
 
 
 def _priority_of_signal(ended: Exit) -> float:
@@ -180,7 +213,9 @@ def _of_signal(ended: Exit) -> Explanation:
 def _of_error(error: Error, job: JobLog) -> Explanation:
     if error.cause == INTERRUPTED:
         return _of(replace(CAUSES["killed"], remedy="Someone pressed Ctrl-C."), None, error.message, error.position)
-    cause = cause_of(error.pattern) or CAUSES["exception"]
+    cause = cause_of(error) or CAUSES["exception"]
+    if error.pattern is FIRST_COLLECTIVE and error.progress >= 1:  # the first of a later process group
+        cause = CAUSES["hang"]
     if cause.name != "hang":
         return _of(cause, _rank_of(error, job), error.message, error.position)
     # The worker that reports a timeout is one that waited.
@@ -199,8 +234,9 @@ def _rank_of(error: Error, job: JobLog) -> int | None:
     same = [
         other for other in errors if other.cause == error.cause and (error.specific or other.message == error.message)
     ]
-    if known := [other.rank for other in (error, *same) if other.rank is not None]:
-        return known[0]
+    named = [other for other in (error, *same) if other.rank is not None and not other.is_task]
+    if named or (error.is_task and not job.endings.by_torchrun):  # Under torchrun, srun's task is a whole node.
+        return named[0].rank if named else error.rank
     others = [other for other in errors if other not in same and other.cause not in (WRAPPER, LAUNCHER)]
     others = [other for other in others if other.cause == SECONDARY or other.weight >= Weight.UNCAUGHT]
     if any(other.rank is None and other.cause == SECONDARY for other in others):
@@ -212,6 +248,11 @@ def _rank_of(error: Error, job: JobLog) -> int | None:
 
 def _unknown(job: JobLog) -> Explanation:
     unknown = CAUSES["unknown"]
+    if (cut := job.reader.cut_off()) and (cause := cause_of(cut)):
+        return _of(cause, cut.rank, _last_frame(cut), cut.position).noting("The traceback is cut off before its error.")
+    for error in job.reader.errors:
+        if error.cause == "unsupported_gpu" and job.progress - error.progress < 1:  # torch's warning, and no step since
+            return _of_error(error, job)
     secondary = [error for error in job.reader.errors if error.cause == SECONDARY and error.weight > Weight.HANDLED]
     silent = [
         ended for ended in job.endings.exits if not secondary or ended.rank not in [error.rank for error in secondary]
@@ -220,9 +261,12 @@ def _unknown(job: JobLog) -> Explanation:
         found = _of(unknown, silent[0].rank, silent[0].text, silent[0].position)
         return found.noting("A process failed, but the log does not hold its error. It would stand above this line.")
     if secondary:
-        return _of(replace(unknown, remedy=_ONLY_SECONDARY), None, secondary[0].message, secondary[0].position)
-    if frame := job.reader.cut_off():
-        return _of(unknown, None, f"A traceback is cut off before its error, at: {frame}", None)
+        found = _of(replace(unknown, remedy=_ONLY_SECONDARY), None, secondary[0].message, secondary[0].position)
+        if waiting := _in_lone_handler(job):
+            return found.noting(f"It waited inside {waiting[1]}. Check that every rank builds and attaches that.")
+        return found
+    if cut:
+        return _of(unknown, None, f"A traceback is cut off before its error, at: {_last_frame(cut)}", None)
     if job.reader.errors:
         last = job.reader.errors[-1]
         note = (
@@ -230,3 +274,7 @@ def _unknown(job: JobLog) -> Explanation:
         )
         return _of(unknown, None, last.message, last.position).noting(note)
     return _of(unknown, None, "The log shows neither an error nor the end of a training.", None)
+
+
+def _last_frame(error: Error) -> str:
+    return error.frames[max(error.frames.rfind("File "), 0) :]

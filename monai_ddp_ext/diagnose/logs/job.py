@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from monai_ddp_ext.diagnose.logs.errors import RECOVERY, ErrorReader, Weight
 from monai_ddp_ext.diagnose.logs.exits import ExitReader
 from monai_ddp_ext.diagnose.logs.lines import Line, Position
-from monai_ddp_ext.diagnose.logs.patterns import INTERRUPTED
+from monai_ddp_ext.diagnose.logs.patterns.pattern import INTERRUPTED
 
 _STEP = re.compile(r"(?<!job )\b(?:epoch|iter(?:ation)?|step)\b\W{0,3}\d|^\d+/\d+, train_loss")
 _LOSS = re.compile(
@@ -78,9 +78,9 @@ class JobLog:
             if "Error" not in line.body and "Exception" not in line.body:
                 return
         if not self.reader.read(line):
-            self._routine(line)
+            self.read_routine(line)
 
-    def _routine(self, line: Line) -> None:
+    def read_routine(self, line: Line) -> None:
         words = line.body.lower()
         occurrence = Occurrence(line.body[-300:], line.position, line.rank, self.progress)
         stepped = _STEP.search(words)

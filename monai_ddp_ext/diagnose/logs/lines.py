@@ -2,20 +2,12 @@
 
 import html
 import re
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple, TextIO
 
-BLOCK = 2**15
-
-# Most of a long log is routine. Only blocks with one of these, their neighbours and the last ones are read whole.
-_ALARMS = (
-    *("Error", "ERROR", "xception", "Traceback", "signal", "illed", "CANCELLED", "ut of memory", "Interrupt"),
-    *("timeout", "core dumped", "NCCL WARN", "slurmstepd", "srun: ", "Return code", "Train request", "is empty"),
-    *("Training failed", "was stopped", "estart"),
-)
+from monai_ddp_ext.diagnose.logs.blocks import worth_reading
 
 _COLOUR = re.compile(
     r"(?:\x1b|\^\[|\\u001[bB]|\\x1[bB]|\\033|#033|\u241b|\ufffd)\[[0-9;?>]*[A-Za-z]|\[[0-9;]{1,12}m(?!\w*\])"
@@ -34,12 +26,14 @@ _ONE_ITEM = re.compile(r'\s*(?:"(?:message|log|text)": )?"((?:[^"\\]|\\.)*)",?\s
 _PACKING = re.compile(
     r"""^\s*\{.{0,300}?"(?:log|message|msg|output|stderr)": ?"|\bb["']|(?<=\n)"(?:, ?"\w+": ?"[^"]*")*\}\s*$"""
 )
+_TAGS = re.compile(r"<(br ?/?)>|</?(?:pre|code|b|strong|em|p|details|summary|blockquote)>")
+_EMPHASIS = re.compile(r"(?:(?<=Error)|(?<=Exception))[*`]{1,3}(?=:)|(?<=Error:)\*{2,3}|(?<=\S)\*\*(?=\s*$)")
 _GLUED = re.compile(
     r'(?=(?<!\s\s)(?<!Error )Traceback \(most recent call last\)|File "[^"]{1,300}", line \d|\[rank\d+\]:)'
 )
 
 _PREFIX = re.compile(
-    r"""(?:\s*(?:
+    r"""(?:\#{1,6}\ )?(?:\s*(?:
         [>|`*+]+ | \#\#\[\w+\] | E(?=\s\s) | [-\u2013:](?=\s|$)      # Markdown, CI, pytest, separators
         | \[(?!Errno|WinError)[^\]]{0,160}\](?:<std\w+>)?:?            # [time] [level] [rank0]:
         | \([^()]{0,100}\)(?=\s)                                       # (logger:line)
@@ -50,7 +44,9 @@ _PREFIX = re.compile(
     )){0,16}\s*""",
     re.VERBOSE,
 )
-_RANK = re.compile(r"\[(?:rank ?|default)(\d{1,6})\]|\[\d+,(\d{1,6})\]<std|^\s{0,3}(\d{1,4}): ", re.IGNORECASE)
+_RANK = re.compile(r"\[rank ?(\d{1,6})\]", re.IGNORECASE)
+_LOCAL_RANK = re.compile(r"\[default(\d{1,6})\]")
+_TASK = re.compile(r"\[\d+,(\d{1,6})\]<std|^\s{0,3}(\d{1,4}): ")
 _LEVEL = re.compile(
     r"\b(?:(D)EBUG|(I)NFO|(W)ARNING|(E)RROR|CRITICAL|FATAL)\b|(?:^|[\[ :])([IWE])(?:\d{3,4} | \S+:\d+\])"
 )
@@ -72,66 +68,45 @@ class Line:
     rank: int | None
     level: str = ""
     """One of D, I, W and E for a logger's record. Of a record relayed in another, the inner one's."""
+    is_task: bool = False
+    """`rank` is only the label of srun's or mpirun's task, which may be a launcher with several workers."""
 
 
-def read_lines(stream: TextIO) -> Iterator[Line]:
-    """The lines that can matter: all around anything alarming and at the end, and a sample of the rest."""
+def read_lines(stream: TextIO) -> Iterator[tuple[Line, bool]]:
+    """The lines that can matter, each with whether it is only a sample of routine output."""
     order = count()
-    for number, text in _worth_reading(_blocks(stream)):
-        yield from lines_of(text, number, order)
+    for number, text, is_sample in worth_reading(stream):
+        for line in lines_of(text, number, order):
+            yield line, is_sample
 
 
 def lines_of(text: str, first: int = 1, order: Iterator[int] | None = None) -> Iterator[Line]:
     order = order or count()
     text = _COLOUR.sub("", text if text.isascii() else text.translate(_PLAIN))
     for number, saved in enumerate(text.split("\n"), first):
-        for printed in _unpacked(saved).splitlines():
-            rank = None
+        for printed in _unpacked(_without_markup(saved)).splitlines():
+            rank, is_task = None, False
             for part in _apart(printed):
                 prefix = _PREFIX.match(part)[0]  # type: ignore[index]
-                if named := _RANK.search(prefix):
-                    rank = int(named[named.lastindex or 0])
+                if named := _RANK.search(prefix) or _LOCAL_RANK.search(prefix):
+                    rank, is_task = int(named[1]), False
+                elif task := _TASK.search(prefix):
+                    rank, is_task = int(task[1] or task[2]), True
                 if body := part[len(prefix) :].rstrip():
-                    yield Line(Position(next(order), number), body, prefix, rank, _level(prefix))
+                    yield Line(Position(next(order), number), body, prefix, rank, _level(prefix), is_task)
+
+
+def _without_markup(line: str) -> str:
+    if "<" in line:
+        line = _TAGS.sub(lambda tag: "\n" if tag[1] else "", line)
+    if "*" in line or "`" in line:
+        line = _EMPHASIS.sub("", line)
+    return line.replace("\\_", "_") if "\\_" in line and ":\\" not in line and ".py" not in line else line
 
 
 def _level(prefix: str) -> str:
     found = _LEVEL.findall(prefix)
     return ("".join(found[-1]) or "E") if found else ""
-
-
-def _blocks(stream: TextIO) -> Iterator[str]:
-    """Pieces of about BLOCK characters. They end with a line, or as near to that as a very long line allows."""
-    rest = ""
-    while chunk := stream.read(BLOCK):
-        # A crash leaves runs of NUL in a file, and PowerShell puts one after each letter.
-        text = rest + chunk.replace("\0", "")
-        ends = (
-            at + len(separator) for separator in ("\n", "\r", "\\n", " ") if (at := text.rfind(separator, -BLOCK)) >= 0
-        )
-        end = 0 if len(text) < BLOCK else next(ends, len(text))
-        rest = text[end:]
-        if end:
-            yield text[:end]
-    yield rest
-
-
-def _worth_reading(blocks: Iterable[str]) -> Iterator[tuple[int, str]]:
-    held: deque[tuple[int, str]] = deque()
-    number, after_alarm = 1, False
-    for block in blocks:
-        alarming = any(word in block for word in _ALARMS)
-        held.append((number, block))
-        number += block.count("\n")
-        if alarming or after_alarm:
-            yield from held
-            held.clear()
-        elif len(held) > 2:
-            first, routine = held.popleft()
-            if len(parts := routine[:400].rsplit("\n", 1)) > 1:
-                yield first, parts[0]
-        after_alarm = alarming
-    yield from held
 
 
 def _unpacked(line: str) -> str:

@@ -5,15 +5,18 @@ from dataclasses import dataclass
 
 from monai_ddp_ext.diagnose.causes import CAUSES
 from monai_ddp_ext.diagnose.logs.lines import Line, Position
+from monai_ddp_ext.diagnose.logs.patterns import PATTERNS
 
 _FAILED = re.compile(r"(?:^|TrainingFailed: )Training failed(?: on worker (\d{1,6}) \(.{0,300}?\)[\w ]*)?: (.*)\.$")
 _STOPPED = re.compile(r"(?:^|TrainingFailed: )Training was stopped\. (.+)")
 _LAST_LINE = re.compile(r"(It had \d+ restarts?\.|Full report: )")
+_CASE = re.compile(r"Case (.{1,1000}?): ")
 _RESTART = re.compile(r"Restart \d+ of \d+: \d+ worker|Restarting without the case")
-_FIELD = re.compile(r'"(format|cause|summary|rank|evidence|remedy|attempts)": ?"?(.*?)(?:"?,(?= ?"\w+":|$)|$)')
+_FIELD = re.compile(r'"(format|cause|summary|rank|evidence|remedy|case|attempts)": ?"?(.*?)(?:"?,(?= ?"\w+":|$)|$)')
 
 # The supervisor words some causes more exactly than CAUSES does.
 _SUMMARIES = {cause.summary: cause.name for cause in CAUSES.values()} | {
+    **{pattern.summary: pattern.cause for pattern in PATTERNS if pattern.summary},
     **dict.fromkeys(("killed by ", "ended by ", "crashed with ", "another node was stopped"), "killed"),
     **dict.fromkeys(("a hang", "it left early"), "hang"),
     "a node was lost": "interconnect",
@@ -29,6 +32,7 @@ class Closing:
     rank: int | None = None
     evidence: str = ""
     remedy: str = ""
+    case: str | None = None
 
 
 class ClosingReader:
@@ -49,6 +53,8 @@ class ClosingReader:
             self.restarted = True
         elif self.closing and self._following is not None:
             self.closing.evidence = self.closing.evidence or body
+            if not self._following and (case := _CASE.match(body)):
+                self.closing.case = case[1]
             if _LAST_LINE.match(body) and len(self._following) > 1:
                 self.closing.evidence, self.closing.remedy = " ".join(self._following[:-1]), self._following[-1]
             self._following.append(body)

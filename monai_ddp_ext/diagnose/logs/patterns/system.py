@@ -1,28 +1,42 @@
-"""The patterns that identify an error's cause, in old and new torch, NCCL, Ignite, MONAI and MLflow."""
+"""Errors of DDP, the process group, the GPU, the machine and MLflow, in old and new versions."""
 
 import re
-from dataclasses import dataclass
-from functools import lru_cache
 
-# Kinds of error that are never a root cause.
-SECONDARY = "secondary"  # follows from the death of another process
-WRAPPER = "wrapper"  # raised around an error that says more
-LAUNCHER = "launcher"  # a parent says that its child failed
-INTERRUPTED = "interrupted"  # Ctrl-C
-NOT_CAUSES = (SECONDARY, WRAPPER, LAUNCHER, INTERRUPTED)
+from monai_ddp_ext.diagnose.logs.patterns import labels
+from monai_ddp_ext.diagnose.logs.patterns.pattern import (
+    INTERRUPTED,
+    LAUNCHER,
+    SECONDARY,
+    Advice,
+    ErrorPattern,
+    ErrorText,
+)
+
+KERNEL_ASSERTION = r"thread: \[[\d,]+\] Assertion|Assertion .{3,200} failed\b.{0,20}\.cu\b"
+UNSUPPORTED_GPU_WARNING = (
+    r"sm_\d+\w? is not compatible with the current PyTorch|PyTorch no longer supports this GPU"
+    r"|Found GPU\d+ .{0,100}which is of (cuda|compute) capability"
+)
+
+FIRST_COLLECTIVE = ErrorPattern(
+    "hang",
+    r"WorkNCCL\(SeqNum=[01],.{0,200}(ran for|Timeout)|last enqueued (NCCL )?work: 1, last completed (NCCL )?work: -1"
+    r"|DDP expects same model across all ranks",  # with a count that the aborted collective never filled in
+    summary="the very first collective timed out",
+    remedy="The GPUs never exchanged any data, which points at peer-to-peer traffic that ACS or the IOMMU blocks. Set "
+    "NCCL_P2P_DISABLE=1; `monai-ddp doctor` names the pair at fault. Across nodes, set NCCL_SOCKET_IFNAME. If one "
+    "worker was still loading its data, raise the timeout.",
+)
 
 
-@dataclass(frozen=True)
-class ErrorPattern:
-    cause: str
-    regex: str
-    """A pattern for the error's type and message. Letter case does not count."""
-    where: str | None = None
-    """A pattern that the innermost frames must match too, for a message that says too little by itself."""
-    remedy: str | None = None
-    """Replaces the cause's remedy."""
-    repeats: bool = False
-    """A restart cannot help, though it can for other errors with this cause."""
+def _another_build(error: ErrorText) -> Advice:
+    named = re.search(r"\b(sm_\d+)\w?\W+is not", error.whole)
+    return Advice(
+        f"Install a build of torch that has {named[1] if named else 'kernels for this GPU'}, from "
+        "https://pytorch.org/get-started: `torch.cuda.get_arch_list()` shows what a build has. The newest GPUs (RTX "
+        "50, B200) need torch 2.7 or later for CUDA 12.8 or later; old ones need a build for an older CUDA. Rebuild "
+        "compiled extensions too."
+    )
 
 
 # The first match counts: "No space left on device" is a full disk only if it is not about /dev/shm.
@@ -37,6 +51,7 @@ PATTERNS = (
     ),
     ErrorPattern("unused_parameters", r"pinned DDP mode \Wdefault.{0,1500}got no gradient"),
     ErrorPattern("graph_changed", r"pinned DDP mode \Wstatic_graph.{0,1500}(changed in use|after being frozen)"),
+    ErrorPattern("empty_batch", r"The training loader is empty"),
     ErrorPattern("wrong_mode", r"pinned DDP mode \S+ cannot train"),
     ErrorPattern("wrong_device", r"The network is on (the wrong device|several devices)"),
     ErrorPattern("weights_diverged", r"weights have drifted apart"),
@@ -73,6 +88,7 @@ PATTERNS = (
         r"|is not on the expected device|expected (all tensors on )?device \w+(:\d+)? but got (device )?(cuda|cpu)"
         r"|Tensor found on device \S+ but backend constrained to|device >= 0 && device < num_gpus",
     ),
+    ErrorPattern("open_files", r"received \d+ items of ancdata|Too many (open files|fds)|\[Errno 24\]"),
     ErrorPattern(
         "shared_memory",
         r"(insufficient|out of) shared memory|unable to (write to|resize|mmap \d+ bytes from) file </torch_"
@@ -102,6 +118,13 @@ PATTERNS = (
         r"|Only one usage of each socket address",
     ),
     ErrorPattern(
+        "unsupported_gpu",
+        rf"no kernel image is available|NoKernelImageForDevice|CUDA_ERROR_NO_BINARY_FOR_GPU|STATUS_ARCH_MISMATCH"
+        rf"|CUDA error: invalid device function|invalid value for --gpu-architecture"
+        rf"|sm_\d+a?\W+is not defined for option|too old to be supported by the triton|{UNSUPPORTED_GPU_WARNING}",
+        remedy=_another_build,
+    ),
+    ErrorPattern(
         "backend_unavailable",
         r"use_libuv was requested",
         remedy="This build of torch has no libuv, as is usual on Windows. Set USE_LIBUV=0, and use the gloo back end.",
@@ -110,7 +133,7 @@ PATTERNS = (
         "backend_unavailable",
         r"doesn.t have \w+ built.in|ProcessGroupNCCL is only supported with GPUs|not compiled with CUDA enabled"
         r"|Found no NVIDIA driver|No (CUDA|HIP) GPUs are available|NVIDIA driver on your system is too old"
-        r"|driver version is insufficient|no kernel image is available|no CUDA-capable device is detected"
+        r"|driver version is insufficient|no CUDA-capable device is detected"
         r"|has no attribute \W_cuda_setDevice|torch\.cuda\.is_available\(\) is False|Invalid backend: "
         r"|libnccl\S*: cannot open shared object|undefined symbol: nccl|Unexpected error from cudaGetDeviceCount"
         r"|makeDeviceFor\w+\(\): unsupported gloo device|CUDA driver initialization failed",
@@ -161,11 +184,30 @@ PATTERNS = (
         r"|\bnan( or inf)?( values?)? (detected |found |encountered )?in (the )?(loss|gradient)|\bloss ?[=:] ?nan\b",
     ),
     ErrorPattern(
-        "gpu_fault",
-        r"device-side assert triggered|block: \[[\d,]+\], thread: \[[\d,]+\] Assertion",
-        remedy="A kernel refused its input; the GPU is sound. Most often a label has a value that is not below the "
-        "network's number of output channels. Run with CUDA_LAUNCH_BLOCKING=1 to find the line.",
-        repeats=True,
+        "label_out_of_range",
+        r"idx_dim >= 0 &(amp;)?&(amp;)? idx_dim|ScatterGatherKernel\.cu.{0,150}Assertion|\b(t|cur_target) >= 0 &"
+        r"|indexValue >= 0 &|target_val >= zero",
+        remedy=labels.advice,
+    ),
+    ErrorPattern(
+        "exception",
+        KERNEL_ASSERTION,
+        remedy="A CUDA kernel refused its input, such as an index out of range or a NaN; the GPU is sound. Run with "
+        "CUDA_LAUNCH_BLOCKING=1, or on the CPU, to find the line.",
+    ),
+    ErrorPattern(
+        "label_out_of_range",
+        r"device-side assert|cudaErrorAssert|CUDA error: (an illegal memory|unspecified launch)",
+        where=labels.IN_ONE_HOT,
+        remedy=labels.advice,
+    ),
+    ErrorPattern(
+        "label_out_of_range",
+        r"device-side assert(ion)? triggered|cudaErrorAssert",
+        remedy="A CUDA kernel refused its input; the GPU is sound. Most often a label has a value that is not below "
+        "the network's number of output channels: `monai-ddp cases check` lists the values. If they are right, run "
+        "with CUDA_LAUNCH_BLOCKING=1 to find the line.",
+        is_delayed=True,
     ),
     ErrorPattern(
         "interconnect",
@@ -174,11 +216,40 @@ PATTERNS = (
     ),
     ErrorPattern(
         "gpu_fault",
-        r"(CUDA|HIP)( runtime)? (error|failure)\b.{0,30}(illegal (memory access|instruction)|unspecified launch failure"
-        r"|misaligned address|unknown error|launch timed out|busy or unavailable)|uncorrectable ECC error"
-        r"|(CUDNN|CUBLAS)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|MAPPING_ERROR)|fallen off the bus|GPU is lost"
-        r"|NVRM: Xid|CUDA unknown error",
+        r"(CUDNN|CUBLAS)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR|MAPPING_ERROR)",
+        summary="cuDNN or cuBLAS failed",
+        remedy="The GPU is most likely sound. First rule out full GPU memory, with a smaller batch or patch, and a "
+        "label value beyond the network's output channels, with `monai-ddp cases check`. Then check with `monai-ddp "
+        "doctor` that torch fits the driver. Only then look for Xid lines in `dmesg`.",
+        is_delayed=True,
     ),
+    ErrorPattern(
+        "gpu_fault",
+        r"(CUDA|HIP)( runtime)? (error|failure)\b.{0,30}(illegal (memory access|instruction)|misaligned address)",
+        summary="a CUDA kernel crashed",
+        remedy="This comes more often from software than from the GPU. Check the label values, try a smaller batch "
+        "or patch, and run with CUDA_LAUNCH_BLOCKING=1 to find the line. If only one GPU ever fails, look for Xid "
+        "lines in `dmesg`, and leave it out.",
+        is_delayed=True,
+    ),
+    ErrorPattern(
+        "gpu_fault",
+        r"(CUDA|HIP)( runtime)? (error|failure)\b.{0,30}(unspecified launch failure|unknown error|launch timed out"
+        r"|busy or unavailable)|CUDA unknown error",
+        is_delayed=True,
+    ),
+    ErrorPattern("gpu_fault", r"uncorrectable ECC error|fallen off the bus|GPU is lost|NVRM: Xid"),
+    ErrorPattern(
+        "collective_mismatch",
+        r"Detected mismatch between collectives|op\.preamble\.length <= op\.nbytes|distributed collective mismatch",
+    ),
+    ErrorPattern(
+        "collective_mismatch",
+        r"DDP expects same model across all ranks.{0,100}inconsistent [1-9]\d{0,4} params"
+        r"|appears not to match (sizes|strides) of the same param in process 0",
+        remedy="The workers built different networks. Give every rank the same layers, and freeze the same ones.",
+    ),
+    FIRST_COLLECTIVE,
     ErrorPattern(
         "hang",
         r"collective operation timeout|Timed out waiting \d+ ?ms for|failed to pass monitoredBarrier"
@@ -192,7 +263,7 @@ PATTERNS = (
         r"|^[\w.]*(Runtime|Dist\w*)Error\b.{0,200}(Connection (closed|reset) by|Broken pipe|Socket closed)"
         r"|^Connection (closed|reset) by peer|remote process exit|ncclRemoteError|NCCL communicator was aborted"
         r"|failed to recv, got 0 bytes|Connection was likely closed|Rendezvous(Connection|Closed)Error"
-        r"|killed by signal: Terminated|Pin memory thread exited|Application timeout caused pair closure"
+        r"|killed by signal: Terminated|Application timeout caused pair closure"
         r"|pair\.cc:\d+\] (Read error|writev|Socket (unexpectedly )?closed)",
     ),
     ErrorPattern(
@@ -210,7 +281,7 @@ PATTERNS = (
         r"|(socketStartConnect|socketPollConnect|Bootstrap ?:|gloo.{0,80} connect)\b|no socket interface found"
         r"|gloo.{0,200}(Unable to find (address|interface)|ifa != nullptr)",
     ),
-    ErrorPattern("gpu_fault", r"ncclUnhandledCudaError|NCCL error.{0,200}unhandled cuda error"),
+    ErrorPattern("gpu_fault", r"ncclUnhandledCudaError|NCCL error.{0,200}unhandled cuda error", is_delayed=True),
     ErrorPattern(
         "killed", r"DataLoader worker \(pid \d+\) is killed by signal|Unexpected segmentation fault encountered"
     ),
@@ -221,47 +292,15 @@ PATTERNS = (
     ),
     ErrorPattern(
         "exception",
-        r"Unable to find a valid cuDNN algorithm|(CUDNN|CUBLAS)_STATUS_NOT_INITIALIZED|unable to find an engine",
+        r"Unable to find a valid cuDNN algorithm|(CUDNN|CUBLAS)_STATUS_NOT_(INITIALIZED|SUPPORTED)"
+        r"|unable to find an engine",
         remedy="cuDNN and cuBLAS often fail this way when the GPU is full: try a smaller batch or patch. If that does "
         "not help, check with `monai-ddp doctor` that torch fits the driver.",
-    ),
-    ErrorPattern(
-        "exception",
-        r"received 0 items of ancdata|Too many open files",
-        remedy="Raise the limit on open files (ulimit -n 65536), or lower the data loader's num_workers.",
+        is_delayed=True,
     ),
     ErrorPattern(
         "exception",
         r"Cannot re-initialize CUDA in forked subprocess",
         remedy="Keep the transforms on the CPU, or load with ThreadDataLoader and num_workers=0.",
     ),
-    ErrorPattern(
-        WRAPPER,
-        r"DataLoader worker \(pid.{0,200}\) exited unexpectedly|^(_?queue\.)Empty\b",
-        remedy="A data loader process died. Train once with num_workers=0 to see its error; if there is none, RAM or "
-        "/dev/shm ran out.",
-    ),
-    ErrorPattern(WRAPPER, r"^(RuntimeError:? ?)+($|\s\s)"),  # another worker's output has taken the message's place
-    ErrorPattern(LAUNCHER, r"subprocess call error -?\d+|returned non-zero exit status|^SystemExit\b"),
-    ErrorPattern(
-        WRAPPER,
-        r"applying transform|Caught \w+ in (DataLoader worker|replica|pin memory)|Failed to (instantiate|evaluate) "
-        r"(component|ConfigExpression)|^[\w.]*ExceptionGroup\b",
-    ),
 )
-
-_COMPILED = [(pattern, re.compile(pattern.regex, re.IGNORECASE)) for pattern in PATTERNS]
-
-
-@lru_cache(maxsize=256)
-def match_pattern(message: str, frames: str = "") -> ErrorPattern | None:
-    """The first pattern that an error matches. `frames` is the end of its traceback."""
-    for pattern, regex in _COMPILED:
-        if regex.search(message) and (pattern.where is None or re.search(pattern.where, frames)):
-            return pattern
-    return None
-
-
-def text_before(pattern: ErrorPattern, message: str) -> str:
-    found = re.search(pattern.regex, message, re.IGNORECASE)
-    return message[: found.start()] if found else message

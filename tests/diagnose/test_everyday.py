@@ -81,6 +81,8 @@ def test_the_same_words_in_a_warning_or_in_source_are_no_failure():
         ("ImportError: cannot import name 'Spacingdd' from 'monai.transforms'", "version_mismatch", "'Spacingd'"),
         ("ImportError: cannot import name 'helper' from 'utils'", "exception", "Fix the error"),
         ("ModuleNotFoundError: No module named 'ignite.engine'", "version_mismatch", "no such module"),
+        ("RuntimeError: itkNiftiImageIO.cxx:1980:\nITK ERROR: ITK only supports orthonormal direction cosines.",
+         "bad_case", "cannot be read"),
         ("ModuleNotFoundError: No module named 'skimage'", "missing_package", "pip install scikit-image"),
     ],
 )  # fmt: skip

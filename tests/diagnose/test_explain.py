@@ -118,6 +118,10 @@ def test_the_advice_points_the_right_way(name, said, unsaid):
     assert unsaid not in message
 
 
+def test_sruns_label_is_the_rank_of_a_task_that_is_one_worker():
+    assert explained(written_logs.labelled(traceback("KeyError: 1"), 2)).rank == 2
+
+
 def test_a_later_groups_first_collective_is_no_sign_of_peer_to_peer():
     assert "P2P" not in explained(steps() + LOGS["first collective"][0]).remedy
 

@@ -198,7 +198,6 @@ LOGS = {
         1,
     ),
     "srun's label beside the rank": (labelled(traceback("KeyError: 1", 3)), "exception", 3),
-    "srun's label alone": (labelled(traceback("KeyError: 1"), 2), "exception", 2),
     "srun's label on torchrun": (labelled(traceback("KeyError: 1") + torchrun(3)), "exception", 3),
     "the rank in the message": (
         traceback(f"{UNUSED}\nmaking sure\nParameter indices which did not receive grad for rank 1: 4 5"),

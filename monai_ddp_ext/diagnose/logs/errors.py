@@ -225,10 +225,10 @@ class ErrorReader:
         return self._bare(line, stream)
 
     def _continue(self, error: Error, body: str) -> bool:
-        """A message goes on if it is empty so far, is NCCL's (the reason comes last) or was wrapped by a terminal."""
+        """A message goes on if it is empty so far or ends in a colon, is NCCL's (the reason comes last), or was wrapped."""
         so_far = error.message
-        empty = _ONLY_TYPES.fullmatch(so_far[:200])
-        wrapped = len(so_far) > 50 and not error.specific and so_far[-1] not in ".!"
+        empty = _ONLY_TYPES.fullmatch(so_far[:200]) or (so_far.endswith(":") and error.pattern is None)
+        wrapped = not empty and len(so_far) > 50 and not error.specific and so_far[-1] not in ".!"
         if len(so_far) > MAX_MESSAGE or WARNING.search(body):
             return False
         if not (empty or wrapped or "nccl" in so_far.lower() or error.cause == "unused_parameters"):

@@ -14,12 +14,13 @@ _CODE = re.compile(r"""(?:\b(?:except|raise|import|class)\b[\w\s.,(]*|(?<!\S)# .
 _QUOTING = re.compile(
     r"""(?!(?:if|elif|assert|raise|return|or|and)\b)[\w\s.,:;!?-]*(?:\w'[a-z][\w\s.,:;-]*)?(?<!\w)["'(]{1,3}\s*"""
 )
+_FIELD = re.compile(r"""\b(?:log|message|msg|output|stderr|details?|error|evalue)["']? ?[:=] ?b?["']$""")
 _NUMBER = re.compile(r":[-+ \[(]*(?:(?:meta)?tensor\(\[?)?(?:\.?\d|nan\b|inf\b)")
 LISTING = re.compile(r"(?:^|\s)\d+ {3,}$|-> *\d+ +$")
 WARNING = re.compile(r"Warning: |\bWARN(ING)?\b|\bwarnings?\b[.:]|^warning\b", re.IGNORECASE)
 ADVICE = re.compile(r"\b(if|avoids?|prevents?|in case|tip|hint|note|handles?|catch(es)?|raises)\b", re.IGNORECASE)
 _HEDGE = re.compile(
-    r"""\b(if|when|avoids?|prevents?|may|might|could|can|case|tip|hint|note|no|not|without|fix\w*|except|raise|assert|see|check\w*|for)\b"""
+    r"""\b(if|when|avoids?|prevents?|may|might|could|can|case|tip|hint|note|no|not|without|fix\w*|except|caught|raise|assert|see|check\w*|for)\b"""
     r"""|["'{#]|\w=|_\w+: $|--\w|\w\(""",
     re.IGNORECASE,
 )
@@ -45,7 +46,7 @@ def start_of_error(line: Line, inside: bool, may_be_source: bool) -> int | None:
         name, before, after = body[start : end.end()], body[max(0, start - 200) : start], body[end.end() :][:40]
         if count > 20:
             break
-        is_pasted = not (may_be_source or line.level) and _QUOTING.fullmatch(before)
+        is_pasted = not (may_be_source or line.level) and (_QUOTING.fullmatch(before) or _FIELD.search(before))
         if (_CODE.search(before) and not is_pasted) or name == "Interrupt" or (name == "Error" and not inside):
             continue
         if not inside and not hasattr(builtins, name) and "." not in name and (_NUMBER.match(after) or not after):

@@ -34,7 +34,7 @@ def _naming(remedy: str) -> Callable[[ErrorText], Advice]:
 
 UNREADABLE = ErrorPattern(
     "bad_case",
-    r"Cannot work out file type of|\b(ImageFile|HeaderData|NRRD|InvalidDicom|UnidentifiedImage)Error\b"
+    r"Cannot work out file type of|Empty file: |\b(ImageFile|HeaderData|NRRD|InvalidDicom|UnidentifiedImage)Error\b"
     r"|(is not a gzip|Not a gzipped) file|Compressed file ended before|CRC check failed|Error -\d while decompressing"
     r"|Expected \d+ bytes, got \d+ bytes|could the file be damaged|missing DICOM File Meta|cannot identify image file"
     r"|image file is truncated|Could not create IO object for reading|Unable to determine ImageIO reader"
@@ -48,11 +48,18 @@ PATTERNS = (
     ErrorPattern(
         "bad_case",
         rf"No such file or no access|(No such file or directory|cannot find the (file|path)).{{0,400}}{IMAGE_SUFFIX}"
-        rf"|^FileNotFoundError.{{0,400}}{IMAGE_SUFFIX}|The file \S.{{0,400}}{IMAGE_SUFFIX}\W* does ?n.t exist",
+        rf"|^FileNotFoundError.{{0,400}}{IMAGE_SUFFIX}"
+        rf"|(Error\b|The file ).{{0,400}}{IMAGE_SUFFIX}\W* (does ?(not|n.t) exist|(is |was )?not found)",
         unless=_NOT_LOADING,
         remedy=_naming("Restore {}, or correct its path in the data list: the file is missing."),
     ),
     UNREADABLE,
+    ErrorPattern(
+        "bad_case",
+        r"Permission denied: .{0,400}\.(nii|nrrd|mh[ad]|dcm)\b",
+        unless=_NOT_LOADING,
+        remedy=_naming("Let the user who trains read {}."),
+    ),
     ErrorPattern(
         "bad_case",
         r"(The size of the proposed )?random crop ROI is larger than the image size",

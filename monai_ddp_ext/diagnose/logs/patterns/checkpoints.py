@@ -97,7 +97,8 @@ PATTERNS = (
     ),
     ErrorPattern(
         "checkpoint_mismatch",
-        r"PytorchStreamReader failed (reading|locating)|failed finding central directory|Invalid magic number; corrupt",
+        r"PytorchStreamReader failed (reading|locating)|failed finding central directory|Invalid magic number; corrupt"
+        r"|UnpicklingError: invalid load key, .[<v].",  # a web page, or a Git LFS pointer
         remedy=_DAMAGED,
     ),
     ErrorPattern(

@@ -25,7 +25,8 @@ def check_arguments(error: ErrorText) -> Advice:
     if name and wrong:
         near = "" if "Did you mean" in error.message else monai_names.suggest_argument(name, wrong[1])
         return Advice(f"{name} has no argument {wrong[1]}: correct that key in the config, or remove it.{near}")
-    return Advice(f"Check the arguments that the config gives to {name or 'that component'}.")
+    above = " Its own error stands higher up in the log." if re.search(NOT_INSTANTIATED, error.message) else ""
+    return Advice(f"Check the arguments that the config gives to {name or 'that component'}.{above}")
 
 
 def _target(error: ErrorText) -> Advice:

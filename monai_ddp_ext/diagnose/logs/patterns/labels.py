@@ -27,5 +27,5 @@ PATTERNS = (
         remedy=advice,
     ),
     ErrorPattern("label_out_of_range", r"out of (bounds|range)", where=IN_ONE_HOT, remedy=advice),
-    ErrorPattern("label_out_of_range", r"^$", where=r"in one_hot\b.*\n.*scatter_.*\Z", remedy=advice),
+    ErrorPattern("label_out_of_range", r"^$", where=r"in one_hot\b.*(\n.*scatter_.*)?\Z", remedy=advice),
 )

@@ -70,6 +70,7 @@ PATTERNS = (
         r"|Expected target size|only batches of spatial targets|size mismatch \(got input"
         r"|input and target batch or spatial sizes don.t match|labels should have a channel with length equal to one"
         r"|number of channels for target is neither|number of dimensions for input and target should be the same"
+        r"|Index tensor must have (the )?same (number of )?dimensions|Expected index \[.{0,60} to be \w+ \w* ?than self"
         r"|1D target tensor expected|multi-target not supported|weight tensor should be defined either for all"
         r"|the length of the \W?weight\W? sequence should be the same|y_pred should have (at least )?\w+ dimensions",
         remedy=_AGAINST_LABEL,
@@ -91,6 +92,6 @@ PATTERNS = (
         r"|The shape of the mask \[|output with shape \[.{0,80} match the broadcast shape"
         r"|Tensors must have same number of dimensions|all input arrays must have the same shape"
         r"|Label shape .{0,80} is different from image shape|Input and output must have the same number of spatial"
-        r"|^[\w.]*Error: shape mismatch",
+        r"|^[\w.]*Error: shape mismatch|Error while processing rearrange-reduction",
     ),
 )

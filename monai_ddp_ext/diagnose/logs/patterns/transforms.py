@@ -14,12 +14,14 @@ _APPLYING = re.compile(r"monai[/\\]+transforms[/\\].* in (_?apply_transform|__ca
 _READING = re.compile(r"monai[/\\]+data[/\\]+(image|wsi)_reader\.py")
 _MISSING_KEY = r"(Key \S+ (of transform \S+ )?)?was missing .{0,60}allow_missing_keys"
 _NO_CHANNEL = r"Metadata not available and channel_dim|Unknown original_channel_dim|meta_dict not available"
-_DIMENSIONS = r"Sequence must have length \d|axcodes must match data_array|Unsupported spatial_dims: \d"
+_DIMENSIONS = (
+    r"Sequence must have length \d|axcodes must match data_array|Unsupported spatial_dims: \d|theta must be Nx"
+)
 _NO_FOREGROUND = r"No sampling location available"
 _REMEDIES = {
     _MISSING_KEY: "Give every case that key, under the name that the transform has in `keys`, or pass "
     "allow_missing_keys=True.",
-    _NO_CHANNEL: "It cannot tell which axis holds the channels. Load with LoadImaged, or give EnsureChannelFirstd a "
+    _NO_CHANNEL: "MONAI cannot tell which axis holds the channels. Load with LoadImaged, or give EnsureChannelFirstd a "
     "channel_dim, such as 'no_channel'.",
     _DIMENSIONS: "The case has more or fewer dimensions than the transform's arguments. Put EnsureChannelFirstd after "
     "LoadImaged, once, and look for 2D or 4D files with `monai-ddp cases check`.",

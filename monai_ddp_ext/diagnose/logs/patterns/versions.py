@@ -33,7 +33,8 @@ def _name(error: ErrorText) -> Advice:
 
 def _argument(error: ErrorText) -> Advice:
     found = re.search(config.WRONG_ARGUMENT, error.message, re.IGNORECASE)
-    owner, argument = config.callee(error), found[1] if found else ""
+    argument = found[1] if found else ""
+    owner = config.callee(error) or next(filter(monai_names.module_of, re.findall(r"\b[A-Z]\w+", error.message)), None)
     is_monais = bool(owner and monai_names.module_of(owner))
     if (removal := monai_removals.ARGUMENTS.get(argument)) and (owner is None or removal.applies_to(owner)):
         return Advice(removal.advice(f"the argument {argument}"))
@@ -57,9 +58,10 @@ PATTERNS = (
     ErrorPattern("version_mismatch", rf"(\S+\(\) )?{config.WRONG_ARGUMENT}", remedy=_argument),
     ErrorPattern(
         "version_mismatch",
-        r"missing \d required positional arguments?: \W?(img_size|spatial_dims)\b",
-        remedy="The code was written for another release of MONAI. Pass that argument: spatial_dims replaced "
-        "dimensions, and SwinUNETR needs img_size before MONAI 1.5.",
+        r"missing \d required positional arguments?: \W?(img_size|spatial_dims)\b"
+        r"|SwinUNETR.{0,20} got multiple values for argument",
+        remedy="The code was written for another release of MONAI. spatial_dims replaced dimensions. SwinUNETR "
+        "needs img_size before MONAI 1.5, and refuses it from then on.",
     ),
     ErrorPattern(
         "version_mismatch",
@@ -69,7 +71,8 @@ PATTERNS = (
     ),
     ErrorPattern(
         "version_mismatch",
-        r"\bDeprecatedError\b|was removed in version \d|ExpiredDeprecationError",
+        r"\bDeprecatedError\b|was removed in version \d|ExpiredDeprecationError"
+        r"|^(Value|Type|Runtime)Error\b.{0,100} is deprecated, please use",
         remedy="Use the replacement that the message names, or install the release that the code was written for.",
     ),
     ErrorPattern(
@@ -85,6 +88,11 @@ PATTERNS = (
         r"|was removed (in|from the ndarray class in) (the )?NumPy 2"
         r"|Python integer 4294967296 out of bounds for uint32",
         remedy="A package is older than NumPy 2. Upgrade it (MONAI to 1.5 or later), or run: pip install 'numpy<2'",
+    ),
+    ErrorPattern(
+        "version_mismatch",
+        r"FileFinder\W? object has no attribute \W?find_module",
+        remedy="This MONAI is older than Python 3.12. Run: pip install -U monai",
     ),
     ErrorPattern(
         "version_mismatch",

@@ -50,7 +50,7 @@ def failure(changes, overrides=None):
     arguments, parser = Arguments(["train.json", "mine.json"], overrides=overrides or {}), ConfigParser()
     parser.read_config(arguments.files)
     parser.update(arguments.overrides)
-    with pytest.raises(Exception) as raised, naming_keys(arguments):  # noqa: B017
+    with pytest.raises(Exception) as raised, naming_keys(arguments):
         parser.get_parsed_content("run")
     return raised.value
 

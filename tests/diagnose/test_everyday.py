@@ -83,6 +83,8 @@ def test_the_same_words_in_a_warning_or_in_source_are_no_failure():
         ("ModuleNotFoundError: No module named 'ignite.engine'", "version_mismatch", "no such module"),
         ("RuntimeError: itkNiftiImageIO.cxx:1980:\nITK ERROR: ITK only supports orthonormal direction cosines.",
          "bad_case", "cannot be read"),
+        ("KeyError: 'module.patch_embed.proj.weight'", "checkpoint_mismatch", "keys()"),
+        ("ModuleNotFoundError: No module named 'monai.data'; 'monai' is not a package", "missing_package", "monai.py"),
         ("ModuleNotFoundError: No module named 'skimage'", "missing_package", "pip install scikit-image"),
     ],
 )  # fmt: skip
@@ -126,6 +128,16 @@ def test_a_supervised_job_says_the_same_as_explain(tmp_path, monkeypatch):
         assert (verdict.cause, verdict.transient) == (cause, False), name
         assert words in verdict.remedy, name
         assert (verdict.cause, verdict.remedy, verdict.case) == (found.cause, found.remedy, found.case), name
+
+
+def test_the_prefix_is_found_among_the_keys_of_a_large_network():
+    import torch
+
+    network = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(600)))
+    with pytest.raises(RuntimeError) as raised:
+        network.load_state_dict(torch.nn.DataParallel(network).state_dict())
+    assert "starts with 'module.'" in from_error(Raised.from_dict(describe(raised.value)), WorkerRecord(0)).remedy
+    assert "starts with 'module.'" in explained(str(raised.value).splitlines()[-1]).remedy
 
 
 def test_removed_names_are_gone_and_their_replacements_exist():

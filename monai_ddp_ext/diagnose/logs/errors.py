@@ -225,7 +225,7 @@ class ErrorReader:
         return self._bare(line, stream)
 
     def _continue(self, error: Error, body: str) -> bool:
-        """A message goes on if it is empty so far or ends in a colon, is NCCL's (the reason comes last), or was wrapped."""
+        """A message goes on if it is empty so far, ends in a colon, is NCCL's or was wrapped by a terminal."""
         so_far = error.message
         empty = _ONLY_TYPES.fullmatch(so_far[:200]) or (so_far.endswith(":") and error.pattern is None)
         wrapped = not empty and len(so_far) > 50 and not error.specific and so_far[-1] not in ".!"
@@ -252,7 +252,9 @@ class ErrorReader:
 
     def _bare(self, line: Line, stream: _Stream) -> bool:
         """An error's words without its type: from C++, NCCL, the kernel or a scheduler, or torn from a traceback."""
-        body, level = line.body[-MAX_MESSAGE:], line.level
+        # A long line is mostly progress bars with the error at their end, unless it lists a checkpoint's keys.
+        body = line.body[:MAX_MESSAGE] if "key(s)" in line.body[:100] else line.body[-MAX_MESSAGE:]
+        level = line.level
         if ("GPU" in body or "sm_" in body) and (warned := re.search(UNSUPPORTED_GPU_WARNING, body)):
             # Only a warning: torch goes on, and fails later or not at all.
             self._add(line, stream, body[body.rfind(": ", 0, warned.start()) + 1 :], Weight.HANDLED)

@@ -22,7 +22,8 @@ def _state_dict(error: ErrorText) -> Advice:
         how = f"load checkpoint['{entry}']" if entry else "load the entry that holds them"
         return Advice(f"The file is a dictionary that wraps the weights: {how}, not the whole of it.")
     for prefix, wrapper in (("module.", "DDP or DataParallel"), ("_orig_mod.", "torch.compile")):
-        if saved.startswith(prefix) and not wanted.startswith(prefix):
+        # Any key will do: a long message is shortened in the middle, where the second list starts.
+        if re.search(rf"""['"]{re.escape(prefix)}""", error.whole) and not wanted.startswith(prefix):
             return Advice(
                 f"The weights were saved from under {wrapper}, so each key starts with '{prefix}'. Strip that, with "
                 f"torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(weights, '{prefix}')."
@@ -78,7 +79,9 @@ PATTERNS = (
         r"|OrderedDict\W? object has no attribute \W?(to|eval|train|cuda|parameters|state_dict)\b",
         remedy=_UNWRAP,
     ),
-    ErrorPattern("checkpoint_mismatch", r"^KeyError\W+(\w*state_dict|network_weights)\W*$", remedy=_UNWRAP),
+    ErrorPattern(
+        "checkpoint_mismatch", r"^KeyError\W+(\w*state_dict|network_weights|[\w.]+\.(weight|bias))\W*$", remedy=_UNWRAP
+    ),
     ErrorPattern(
         "checkpoint_mismatch",
         r"^KeyError",

@@ -49,6 +49,8 @@ def _install(error: ErrorText) -> Advice:
         return Advice()
     module = found[found.lastindex or 0]
     top = module.partition(".")[0]
+    if "is not a package" in error.message:
+        return Advice(f"A file named {top}.py hides the package of that name. Rename that file.")
     if name := _DISTRIBUTIONS.get(module) or _DISTRIBUTIONS.get(top) or (_SAME_NAME.fullmatch(top) and top):
         return Advice(f"In the environment that trains, run: pip install {name}")
     return Advice(

@@ -92,6 +92,6 @@ PATTERNS = (
         r"|The shape of the mask \[|output with shape \[.{0,80} match the broadcast shape"
         r"|Tensors must have same number of dimensions|all input arrays must have the same shape"
         r"|Label shape .{0,80} is different from image shape|Input and output must have the same number of spatial"
-        r"|^[\w.]*Error: shape mismatch|Error while processing rearrange-reduction",
+        r"|^[\w.]*Error: (\w+ )?shape mismatch|Error while processing rearrange-reduction",
     ),
 )

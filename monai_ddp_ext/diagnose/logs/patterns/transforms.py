@@ -16,6 +16,7 @@ _MISSING_KEY = r"(Key \S+ (of transform \S+ )?)?was missing .{0,60}allow_missing
 _NO_CHANNEL = r"Metadata not available and channel_dim|Unknown original_channel_dim|meta_dict not available"
 _DIMENSIONS = (
     r"Sequence must have length \d|axcodes must match data_array|Unsupported spatial_dims: \d|theta must be Nx"
+    r"|len\(spatial_size\) must be greater or equal"
 )
 _NO_FOREGROUND = r"No sampling location available"
 _REMEDIES = {

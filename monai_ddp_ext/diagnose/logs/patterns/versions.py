@@ -55,7 +55,7 @@ PATTERNS = (
         rf"(?-i:{_REMOVED})\b|{_NO_NAME}",
         remedy=_name,
     ),
-    ErrorPattern("version_mismatch", rf"(\S+\(\) )?{config.WRONG_ARGUMENT}", remedy=_argument),
+    ErrorPattern("version_mismatch", rf"((?<!\S)\S+\(\) )?{config.WRONG_ARGUMENT}", remedy=_argument),
     ErrorPattern(
         "version_mismatch",
         r"missing \d required positional arguments?: \W?(img_size|spatial_dims)\b"
@@ -77,7 +77,7 @@ PATTERNS = (
     ),
     ErrorPattern(
         "version_mismatch",
-        rf"No module named \W?(?!monai\.deploy|torch\.utils\.tensorboard){_LIBRARY}\.\w",
+        rf"No module named \W?(?!monai\.deploy|torch\.utils\.tensorboard){_LIBRARY}\.\w(?!.*is not a package)",
         remedy="The library is installed, but this release has no such module. Install the release that the code or "
         "the saved file was made with, or update the import.",
     ),

@@ -28,7 +28,7 @@ from monai_ddp_ext.bundle.config import (
 )
 from monai_ddp_ext.data.failing import frames
 from monai_ddp_ext.diagnose.causes import classify
-from monai_ddp_ext.diagnose.logs.patterns.config import WRONG_ARGUMENT
+from monai_ddp_ext.diagnose.logs.patterns.config import AT_KEY, WRONG_ARGUMENT
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.options import suggest
 
@@ -48,7 +48,7 @@ def naming_keys(arguments: Arguments) -> Iterator[None]:
         if mistake is None:
             raise
         key, what = mistake
-        named = UsageError(f"At the key '{shown(key)}' of {_source(key, arguments)}: {what}")
+        named = UsageError(f"{AT_KEY}'{shown(key)}' of {_source(key, arguments)}: {what}")
         raise named.with_traceback(frames.chain(error)[-1].__traceback__) from None
 
 

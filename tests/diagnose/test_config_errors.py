@@ -99,6 +99,5 @@ def test_an_error_of_the_training_passes_through():
 def test_the_closing_lines(override, words):
     command = [sys.executable, "-m", "monai_ddp_ext", "bundle", "run", "--config_file", "train.json", *override]
     log = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
-    print(log[-900:])
     assert words in "".join(log.splitlines()[-4:])
     assert explained(log).cause == "config_error"

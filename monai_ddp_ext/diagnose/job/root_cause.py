@@ -15,6 +15,7 @@ from monai_ddp_ext.diagnose.job.records import ChainedError, Outcome, Raised, Wo
 from monai_ddp_ext.diagnose.logs import origins
 from monai_ddp_ext.diagnose.logs.errors import Error
 from monai_ddp_ext.diagnose.logs.patterns import match_pattern
+from monai_ddp_ext.diagnose.logs.patterns.config import AT_KEY
 from monai_ddp_ext.diagnose.logs.patterns.pattern import IMPORT_CAUSES, ORDINARY_CAUSES, TRANSIENT, WRAPPER
 from monai_ddp_ext.diagnose.logs.patterns.wrappers import PIN_MEMORY_DIED, WORKER_DIED
 
@@ -200,7 +201,7 @@ def from_error(error: Raised, record: WorkerRecord) -> Verdict:
         cause = CAUSES["host_out_of_memory"]
     if innermost.text.startswith("SystemExit"):
         lines += [line for line in [_relevant_line(_stderr_tail(record))] if line not in innermost.text]
-    if (where := location(link.original.frames)) and "At the key " not in link.headline:
+    if (where := location(link.original.frames)) and AT_KEY not in link.headline:
         lines.append(f"at {where}")
     verdict = Verdict.of(cause, record.rank, "\n".join(lines))
     is_transient = cause.name == "exception" and (

@@ -211,7 +211,8 @@ class ErrorReader:
         if stream.strays > MAX_STRAYS:  # The traceback lost its end.
             stream.traceback = None
         if stream.more and stream.last and (not level or line.prefix.rstrip().endswith(" -")):
-            stream.more -= 1
+            # A checkpoint's keys may be wrapped over any number of lines.
+            stream.more -= not (stream.last.cause == "checkpoint_mismatch" and re.search(r"\.(weight|bias)", body))
             stream.last.relate(body)
             _take_rank(stream.last, body)
             if self._continue(stream.last, body):
@@ -234,7 +235,7 @@ class ErrorReader:
         if not (empty or wrapped or "nccl" in so_far.lower() or error.cause == "unused_parameters"):
             return False
         for joined in (f"{so_far} {body[:MAX_MESSAGE]}", so_far + body[:MAX_MESSAGE]):
-            pattern = match_pattern(joined)
+            pattern = match_pattern(joined, error.frames)
             if (
                 pattern
                 and pattern != error.pattern
@@ -246,7 +247,9 @@ class ErrorReader:
                     return False
                 error.message, error.pattern = joined, pattern
                 return True
-        if (so_far.endswith(":") and error.cause != LAUNCHER) or body.startswith(("nccl", "Last error")):
+        if (so_far.endswith((":", " before the")) and error.cause != LAUNCHER) or body.startswith(
+            ("nccl", "Last error")
+        ):
             error.message = f"{so_far} {body[:MAX_MESSAGE]}"
         return False
 

@@ -17,13 +17,13 @@ def _state_dict(error: ErrorText) -> Advice:
     missing, unexpected = (re.search(_KEYS.format(kind), error.whole) for kind in ("Missing", "Unexpected"))
     wanted, saved = (found[1] if found else "" for found in (missing, unexpected))
     if unexpected and saved in _WRAPPING:
-        listed = re.findall(r"\w+", error.whole[unexpected.start(1) :].partition("\n")[0])
+        listed = re.findall(r"\w+", error.whole[unexpected.start(1) :][:200])
         entry = next((name for name in listed if name in _WEIGHTS), None)
         how = f"load checkpoint['{entry}']" if entry else "load the entry that holds them"
         return Advice(f"The file is a dictionary that wraps the weights: {how}, not the whole of it.")
     for prefix, wrapper in (("module.", "DDP or DataParallel"), ("_orig_mod.", "torch.compile")):
         # Any key will do: a long message is shortened in the middle, where the second list starts.
-        if re.search(rf"""['"]{re.escape(prefix)}""", error.whole) and not wanted.startswith(prefix):
+        if re.search(rf"(?<![\w./]){re.escape(prefix)}(?!py\b)", error.whole) and not wanted.startswith(prefix):
             return Advice(
                 f"The weights were saved from under {wrapper}, so each key starts with '{prefix}'. Strip that, with "
                 f"torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(weights, '{prefix}')."

@@ -5,6 +5,8 @@ import re
 from monai_ddp_ext.diagnose import monai_names
 from monai_ddp_ext.diagnose.logs.patterns.pattern import Advice, ErrorPattern, ErrorText, innermost
 
+AT_KEY = "At the key "
+"""How a message starts to which the file and the key were added."""
 NOT_INSTANTIATED = r"Failed to instantiate (component \W?([\w.]*\w)|ConfigComponent|\{)"
 WRONG_ARGUMENT = r"got an unexpected keyword argument \W?(\w+)"
 _NO_TARGET = r"Cannot locate class or function path: \W?([\w.]*\w)"
@@ -20,7 +22,7 @@ def callee(error: ErrorText) -> str | None:
 
 def check_arguments(error: ErrorText) -> Advice:
     name, wrong = callee(error), re.search(WRONG_ARGUMENT, error.message)
-    if wrong and "At the key " in error.message:
+    if wrong and AT_KEY in error.message:
         return Advice("Correct that key, or remove it.")
     if name and wrong:
         near = "" if "Did you mean" in error.message else monai_names.suggest_argument(name, wrong[1])
@@ -58,7 +60,7 @@ _COMPONENT = ErrorPattern("config_error", NOT_INSTANTIATED, remedy=check_argumen
 
 def of_component(error: ErrorText) -> ErrorPattern | None:
     """For an error with which a component of a config refused its arguments."""
-    if "At the key " in error.message:
+    if AT_KEY in error.message:
         return _COMPONENT
     is_refusal = re.match(r"(Type|Value|FileNotFound|NotADirectory)Error", error.message)
     return _COMPONENT if is_refusal and re.search(NOT_INSTANTIATED, error.related) else None
@@ -76,7 +78,7 @@ PATTERNS = (
         "config_error",
         r"Data ?list file .{0,400}(does not exist|is not found)|Datalist file is not found"
         r"|Cannot find the (logging |metadata )?config file|Cannot find dataset directory"
-        r"|Root directory .{0,40}must be a dir|At the key .{1,600} does not exist",
+        rf"|Root directory .{{0,40}}must be a dir|{AT_KEY}.{{1,600}} does not exist",
         remedy="Correct that path, in the config or with an override such as --dataset_dir. A relative path starts at "
         "the working directory.",
     ),
@@ -84,7 +86,7 @@ PATTERNS = (
         "config_error",
         r"detected circular references|only support JSON or YAML config|unknown file input: |Config keys are missing"
         r"|Data list \S+ not specified in|Datalist files has no training key|Fold numbers are not continuous"
-        r"|num_fold is greater than the maximum fold|is out of the range of config content|At the key \S+ of ",
+        rf"|num_fold is greater than the maximum fold|is out of the range of config content|{AT_KEY}\S+ of ",
     ),
     ErrorPattern(
         "config_error",

@@ -235,7 +235,12 @@ LOGS = {
         "unknown",
         None,
     ),
-    "metrics named like errors": (steps() + FINISHED + "MeanAbsoluteError: 0.12\nMeanSquaredError: nan\n", None, None),
+    "an error that starts with a number": ("requests.HTTPError: 404 Client Error", "exception", None),
+    "metrics named like errors": (
+        steps() + FINISHED + "MeanAbsoluteError: 0.12\nval.MeanSquaredError: nan\n",
+        None,
+        None,
+    ),
     "unused under spawn": (steps(2) + spawn(2, UNUSED), "unused_parameters", 2),
     "older spawn": (re.sub(r"\S+ProcessRaised", "", spawn(1, UNUSED)), "unused_parameters", 1),
     "older spawn's signal": (traceback("Exception: process 2 terminated with signal SIGKILL"), "killed", 2),

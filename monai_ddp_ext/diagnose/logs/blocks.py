@@ -13,7 +13,7 @@ _MAX_FORMS = 4000
 _ALARMS = (
     *("Traceback", "ERROR", "Killed", "CANCELLED", "ut of memory", "core dumped", "NCCL WARN", "slurmstepd", "srun: "),
     *("Return code", "Train request", "is empty", "Training failed", "was stopped", "KeyboardInterrupt", "Assertion"),
-    *("operation timeout", "capability", "Restart ", "Restarting", "will restart"),
+    *("operation timeout", "capability", "Restart ", "Restarting", "will restart", '"format": 1,'),
 )
 _LETTERS = {word: frozenset(word) for word in _ALARMS}
 _ALPHABET = frozenset().union(*_LETTERS.values())

@@ -15,7 +15,7 @@ _QUOTING = re.compile(
     r"""(?!(?:if|elif|assert|raise|return|or|and)\b)[\w\s.,:;!?-]*(?:\w'[a-z][\w\s.,:;-]*)?(?<!\w)["'(]{1,3}\s*"""
 )
 _FIELD = re.compile(r"""\b(?:log|message|msg|output|stderr|details?|error|evalue)["']? ?[:=] ?b?["']$""")
-_NUMBER = re.compile(r":[-+ \[(]*(?:(?:meta)?tensor\(\[?)?(?:\.?\d|nan\b|inf\b)")
+_NUMBER = re.compile(r":[-+ \[(]*(?:(?:meta)?tensor\(\[?)?(?:\d*\.\d|\d[\de-]*(?:[,;\])]|$)|nan\b|inf\b)")
 LISTING = re.compile(r"(?:^|\s)\d+ {3,}$|-> *\d+ +$")
 WARNING = re.compile(r"Warning: |\bWARN(ING)?\b|\bwarnings?\b[.:]|^warning\b", re.IGNORECASE)
 ADVICE = re.compile(r"\b(if|avoids?|prevents?|in case|tip|hint|note|handles?|catch(es)?|raises)\b", re.IGNORECASE)
@@ -49,7 +49,7 @@ def start_of_error(line: Line, inside: bool, may_be_source: bool) -> int | None:
         is_pasted = not (may_be_source or line.level) and (_QUOTING.fullmatch(before) or _FIELD.search(before))
         if (_CODE.search(before) and not is_pasted) or name == "Interrupt" or (name == "Error" and not inside):
             continue
-        if not inside and not hasattr(builtins, name) and "." not in name and (_NUMBER.match(after) or not after):
+        if not inside and not hasattr(builtins, name) and (_NUMBER.match(after) or not (after or "." in name)):
             continue  # a metric, such as MeanAbsoluteError
         if after.startswith("("):  # as repr() writes it
             if inside or line.prefix.endswith("  "):

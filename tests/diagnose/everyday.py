@@ -40,7 +40,12 @@ def written(name, content):
 
 def load(cases, *more, dataset=Dataset, **loader):
     pipeline = T.Compose([T.LoadImaged(KEYS), T.EnsureChannelFirstd(KEYS), *more])
-    return list(DataLoader(dataset(cases, pipeline), **loader))
+    batches = iter(DataLoader(dataset(cases, pipeline), **loader))
+    try:
+        return list(batches)
+    finally:
+        if "num_workers" in loader:  # Left to the garbage collector, this takes 5 s.
+            batches._shutdown_workers()
 
 
 def load_file(name, **loader):

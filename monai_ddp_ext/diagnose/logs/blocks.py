@@ -27,7 +27,7 @@ _EXACT_ALARMS = [
         r"signal:? (?:\d+\b(?!\.\d)|SIG|[A-Z][a-z])",
     )
 ]
-_NO_DIGITS = str.maketrans("", "", "0123456789")
+_NO_DIGITS = str.maketrans("", "", "0123456789abcdef")  # hexadecimal too, for addresses and ids
 
 
 def worth_reading(stream: TextIO) -> Iterator[tuple[int, str, bool]]:

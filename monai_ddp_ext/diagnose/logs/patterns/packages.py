@@ -1,6 +1,7 @@
 """A package or an image reader that is not installed, with its install line."""
 
 import re
+from dataclasses import replace
 
 from monai_ddp_ext.diagnose.logs.patterns.cases import UNREADABLE, file_in
 from monai_ddp_ext.diagnose.logs.patterns.pattern import Advice, ErrorPattern, ErrorText
@@ -65,7 +66,7 @@ def _reader(error: ErrorText) -> Advice:
     for suffix, readers, package in _READERS:
         if re.search(rf"{suffix}$", file, re.IGNORECASE):
             if re.search(rf"({readers})Reader", registered):
-                return UNREADABLE.advice(error)._replace(cause="bad_case")
+                return replace(UNREADABLE.advice(error), cause="bad_case")
             return Advice(
                 f"No installed reader takes {file}. In the environment that trains, run: pip install {package}"
             )

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 # Kinds of error that are never a root cause.
 SECONDARY = "secondary"  # follows from the death of another process
@@ -26,7 +25,8 @@ TRANSIENT = re.compile(
 """Errors of a file server or a network, which may well be gone on the next try."""
 
 
-class ErrorText(NamedTuple):
+@dataclass(frozen=True)
+class ErrorText:
     message: str
     """The type and the message. Empty if the traceback was cut off."""
     frames: str = ""
@@ -38,7 +38,8 @@ class ErrorText(NamedTuple):
         return f"{self.message}\n{self.related}"
 
 
-class Advice(NamedTuple):
+@dataclass(frozen=True)
+class Advice:
     remedy: str | None = None
     """None for the cause's own."""
     cause: str | None = None

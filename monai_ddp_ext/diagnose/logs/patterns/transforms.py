@@ -1,6 +1,7 @@
 """Any other error in one of MONAI's transforms, with the transform and its key."""
 
 import re
+from dataclasses import replace
 
 from monai_ddp_ext.diagnose.logs.patterns.cases import file_in
 from monai_ddp_ext.diagnose.logs.patterns.pattern import Advice, ErrorPattern, ErrorText
@@ -51,7 +52,7 @@ def is_loading(error: ErrorText) -> bool:
 
 
 def advice(error: ErrorText) -> Advice:
-    name, key, file = name_in(error), _KEY.search(error.message), file_in(error._replace(message=""))
+    name, key, file = name_in(error), _KEY.search(error.message), file_in(replace(error, message=""))
     at = (f" on the key '{key[key.lastindex or 0]}'" if key else "") + (f" of {file}" if file else "")
     remedy = next((text for regex, text in _REMEDIES.items() if re.search(regex, error.message)), _COMPARE)
     if "applying transform" in error.message:

@@ -1,6 +1,7 @@
 """Code that was written for another version of MONAI, torch or NumPy."""
 
 import re
+from dataclasses import replace
 
 from monai_ddp_ext.diagnose import monai_names, monai_removals
 from monai_ddp_ext.diagnose.logs.patterns import config
@@ -39,7 +40,7 @@ def _argument(error: ErrorText) -> Advice:
     if (removal := monai_removals.ARGUMENTS.get(argument)) and (owner is None or removal.applies_to(owner)):
         return Advice(removal.advice(f"the argument {argument}"))
     if config.of_component(error):
-        return config.check_arguments(error)._replace(cause="config_error")
+        return replace(config.check_arguments(error), cause="config_error")
     if is_monais and owner:
         near = monai_names.suggest_argument(owner, argument)
         return Advice(f"This MONAI's {owner} has no argument {argument}.{near} {_OTHER_RELEASE.format('MONAI')}")

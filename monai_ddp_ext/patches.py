@@ -122,6 +122,17 @@ PATCHES = {
         "They log every failed delivery, and an outage should cost one warning.",
         "handlers/test_mlflow_server.py::test_an_outage_costs_one_warning_and_no_point",
     ),
+    "mlflow_links": Patch(
+        "the `sys` of MLflow's tracking client",
+        "Its 'View run' line holds the URI's password, and a stream that refuses the line keeps the run from ending.",
+        "upstream/test_mlflow_handler.py::test_mlflow_writes_its_links_through_the_sys_that_we_replace",
+    ),
+    # In a supervised worker, in MONAI Label, and once a tracking URI has a password or a token.
+    "redacted_logs": Patch(
+        "logging.setLogRecordFactory, and sys.excepthook",
+        "MONAI Label logs the tracking URI and each request, and MLflow's errors quote the URI.",
+        "tracking/test_credentials.py::test_log_records_and_uncaught_errors",
+    ),
     # In a MONAI Label server that refuses to start.
     "server_traceback": Patch(
         "sys.tracebacklimit",

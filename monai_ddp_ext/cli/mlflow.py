@@ -9,9 +9,10 @@ from typing import Any
 import click
 
 from monai_ddp_ext import tracking
-from monai_ddp_ext.tracking.filestore.findings import Finding, StoreReport, counted, printable
+from monai_ddp_ext.tracking.filestore.findings import Finding, StoreReport, counted, printable, sorts_of
 from monai_ddp_ext.tracking.filestore.progress import Progress, throttled
 
+_PATHS_SHOWN = 10
 _store = click.argument("store")
 _json = click.option("--json", "as_json", is_flag=True, help="Print the report as one JSON object.")
 _quarantine = click.option("--quarantine", metavar="DIR", help="Where the originals are kept.  [STORE.quarantine]")
@@ -29,17 +30,19 @@ def command() -> None:
 @_store
 @_json
 def check(store: str, as_json: bool) -> None:
-    """List the damage, by file and line. Writes nothing.
+    """List the damage, by file and line, and sum up what repeats. Writes nothing.
 
     Exits with 0 if the store is sound, 1 if it is damaged and 2 if it is no store.
     """
     with _progress("Checking") as progress:
         report = tracking.check_store(store, progress=progress)
-    lines = [f"{finding}\n    Repair would: {finding.repair}." for finding in report.damage]
+    lines = _listed(report.damage, "Repair would: {}.")
     if report.ok:
         verdict = f"No damage in {_contents(report)}."
     else:
-        verdict = f'{_extent(report.damage)}, in {_contents(report)}.\nRun: monai-ddp mlflow repair "{store}"'
+        verdict = f"{_extent(report.damage)}, in {_contents(report)}."
+        if any(finding.kind not in ("dead_link", "no_access") for finding in report.damage):
+            verdict += f'\nRun: monai-ddp mlflow repair "{store}"'
     _finish(report, as_json, [*lines, *_notes(report), verdict])
 
 
@@ -54,8 +57,8 @@ def repair(store: str, quarantine: str | None, as_json: bool) -> None:
     """
     with _progress("Repairing") as progress:
         report = tracking.repair_store(store, quarantine, progress=progress)
-    lines = [f"{finding}\n    Repair: {finding.repair}." for finding in report.repaired]
-    lines += [f"{finding}\n    NOT repaired." for finding in report.left]
+    lines = _listed(report.repaired, "Repair: {}.")
+    lines += _listed(report.left, "NOT repaired.")
     lines += _notes(report)
     if report.late_points:
         lines.append(f"Carried over {counted(report.late_points, 'point')} that a writer added to a replaced file.")
@@ -79,7 +82,10 @@ def restore(store: str, quarantine: str | None, as_json: bool) -> None:
     """
     report = tracking.restore_store(store, quarantine)
     summary = f"Restored {counted(len(report.restored), 'path')} in {report.store}."
-    _finish(report, as_json, [*map(printable, report.restored), summary])
+    lines = [printable(path) for path in report.restored[:_PATHS_SHOWN]]
+    if (more := len(report.restored) - _PATHS_SHOWN) > 0:
+        lines.append(f"and {more:,} more (--json lists all)")
+    _finish(report, as_json, [*lines, summary])
 
 
 @command.command()
@@ -93,17 +99,20 @@ def migrate(store: str, to: str, as_json: bool) -> None:
     """
     with _progress("Migrating", first=0) as progress:
         report = tracking.migrate_store(store, to, progress=progress)
-    lines = [*map(str, report.damage), *_notes(report, "newer_mlflow", "same_name", "store_path"), *report.remarks]
-    if report.damage:
-        lines.append(f"Read past {_extent(report.damage)}, as repair would. The store is unchanged.")
+    lines = [*_listed(report.damage), *_notes(report, "newer_mlflow", "same_name", "store_path"), *report.remarks]
+    unread = [finding for finding in report.damage if finding.is_unread]
+    if passed := [finding for finding in report.damage if not finding.is_unread]:
+        lines.append(f"Read past {_extent(passed)}, as repair would. The store is unchanged.")
     added = ", ".join(counted(count, kind.replace("_", " ")) for kind, count in report.added.items())
     lines += [
         f"Read {_contents(report)}. Added and verified: {added}.",
         f"Artifacts stay in {report.store}, so keep that folder.",
         f'To see the runs: mlflow ui --backend-store-uri "{report.uri}"',
     ]
-    if not report.ok:
-        lines.append("Part of the store could not be read, and was NOT copied.")
+    if unread:
+        more = f" and {len(unread) - 1:,} more" * (len(unread) > 1)
+        lines.append(f"Part of the store could not be read, and was NOT copied: {unread[0].place}{more}.")
+        lines.append("Mount its disk or get access to it, then migrate again to add the rest.")
     _finish(report, as_json, lines)
 
 
@@ -121,6 +130,16 @@ def _contents(report: StoreReport) -> str:
 
 def _extent(findings: Sequence[Finding]) -> str:
     return f"{counted(len(findings), 'problem')} in {counted(len({finding.path for finding in findings}), 'file')}"
+
+
+def _listed(findings: Sequence[Finding], remark: str = "") -> list[str]:
+    """The findings by kind, each kind followed by `remark`, in which `{}` is what repair does."""
+    lines: list[str] = []
+    for shown, rest in sorts_of(findings):
+        lines += map(str, shown)
+        lines += [f"    {rest} (--json lists all)"] * bool(rest)
+        lines += [f"    {remark.format(shown[0].repair)}"] * bool(remark)
+    return lines
 
 
 def _notes(report: StoreReport, *skipped: str) -> list[str]:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 
 from monai_ddp_ext.compat import mlflow as mlflow_compat
 from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.tracking import credentials
 from monai_ddp_ext.tracking.filestore.check import check_store
-from monai_ddp_ext.tracking.filestore.findings import Finding, StoreReport, counted
+from monai_ddp_ext.tracking.filestore.findings import Finding, StoreReport, counted, sorts_of
 from monai_ddp_ext.tracking.filestore.layout import is_store, local_path
 from monai_ddp_ext.tracking.filestore.progress import throttled
 from monai_ddp_ext.tracking.migrate import database
@@ -26,7 +27,6 @@ logger = logging.getLogger(__name__)
 LOCK_SECONDS = 600.0
 BUSY_SECONDS = 5.0
 _PROGRESS_SECONDS = 10.0
-_SHOWN = 10
 
 
 def prepare_store(uri: str, policy: "StorePolicy" = "repair", experiment: str | None = None) -> str:
@@ -42,10 +42,11 @@ def prepare_store(uri: str, policy: "StorePolicy" = "repair", experiment: str | 
             Give it when the training's own code creates the experiment: MLflow would use the working folder.
 
     Raises:
-        UsageError: the policy is "check" and the store is damaged.
+        UsageError: the policy is "check" and the store is damaged, or `uri` has a password but no scheme.
     """
     if policy not in ("repair", "check", "off"):
         raise UsageError(f"The store policy cannot be '{policy}'. Use repair, check or off.")
+    credentials.protect(str(uri))
     if policy == "off" or not str(uri).strip():
         return uri
     folder = local_path(uri)
@@ -82,6 +83,8 @@ def _tolerated(task: str) -> Iterator[None]:
 
 
 def _has_history(folder: Path) -> bool:
+    if folder.is_symlink() and not folder.exists():
+        raise FileNotFoundError(f"it is a link to {os.path.realpath(folder)}, which is not there")
     return folder.is_dir() and is_store(folder)
 
 
@@ -138,7 +141,7 @@ def _migrate(folder: Path, path: Path, repair: bool) -> None:
     logger.info("Copied %s and %s to %s. Artifacts stay in %s, so keep that folder.", runs, points, path, folder)
     for remark in report.remarks:
         logger.warning("%s", remark)
-    if missed := [f for f in report.damage + report.notes if f.kind in ("no_access", "nested_store")]:
+    if missed := [f for f in report.damage + report.notes if f.is_unread or f.kind == "nested_store"]:
         logger.warning("Part of the MLflow store %s was not copied:\n%s", folder, _listed(missed))
 
 
@@ -186,5 +189,4 @@ def _prepare_database(path: Path, artifacts: Path, experiment: str | None) -> No
 
 
 def _listed(findings: Sequence[Finding]) -> str:
-    more = [f"and {len(findings) - _SHOWN} more"] if len(findings) > _SHOWN else []
-    return "\n".join(f"  {line}" for line in (*findings[:_SHOWN], *more))
+    return "\n".join(f"  {line}" for shown, rest in sorts_of(findings) for line in (*shown, rest) if line)

@@ -215,7 +215,7 @@ def registry(scanner: Scanner, artifacts: Artifacts) -> Iterator[StoreRecord]:
                 document.correct(key, uri, "moved_artifacts")
 
     for folder in _named_folders(scanner, scanner.root / MODELS):
-        versions = [inner for inner in subfolders(folder) if inner.name.startswith("version-")]
+        versions = [inner for inner in scanner.folders(folder) if inner.name.startswith("version-")]
         if not (versions or os.path.lexists(folder / META)):
             if (folder / "artifacts").is_dir():
                 scanner.note("artifacts_only", folder)

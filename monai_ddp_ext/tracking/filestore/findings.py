@@ -1,9 +1,11 @@
 """What a scan can find, and the report that lists it."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+_MOST_LISTED, _EXAMPLES = 5, 3
 _DROP = "move it to quarantine"
 # For each kind: what is wrong, and what repair does about it.
 DAMAGE = {
@@ -66,6 +68,11 @@ class Finding:
     def repair(self) -> str | None:
         return DAMAGE[self.kind][1] if self.kind in DAMAGE else None
 
+    @property
+    def is_unread(self) -> bool:
+        """Whether records may lie behind it. A run's artifacts are not read in any case."""
+        return self.kind == "no_access" or (self.kind == "dead_link" and not self.path.endswith("/artifacts"))
+
     def __str__(self) -> str:
         return f"{self.place}: {self.problem}"
 
@@ -91,6 +98,19 @@ class StoreReport:
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": 1, "ok": self.ok} | {name: _plain(value) for name, value in vars(self).items()}
+
+
+def sorts_of(findings: Sequence[Finding]) -> Iterator[tuple[list[Finding], str]]:
+    """For each kind, the findings to show and a line that counts the rest, if there are too many to read."""
+    sorts: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        # A whole experiment that is out of reach is always named.
+        is_experiment = finding.is_unread and "/" not in finding.path.removeprefix(".trash/")
+        sorts.setdefault((finding.kind, finding.path * is_experiment), []).append(finding)
+    for alike in sorts.values():
+        rest = alike[_EXAMPLES:] if len(alike) > _MOST_LISTED else []
+        files = counted(len({finding.path for finding in rest}), "file")
+        yield alike[: len(alike) - len(rest)], f"and {len(rest):,} more like these, in {files}" * bool(rest)
 
 
 def _plain(value: Any) -> Any:

@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from monai_ddp_ext.compat.system import IS_WINDOWS
 from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.redaction import redact_uri
 
 Location = str | os.PathLike[str]
 
@@ -37,6 +38,14 @@ def is_key(key: str) -> bool:
     return bool(_KEY.fullmatch(key)) and not _LITTER.fullmatch(key.rpartition("/")[2])
 
 
+def is_mistyped_uri(text: str) -> bool:
+    """Whether this has a password, but would be taken for a path: its scheme is missing, misspelt or in quotes."""
+    has_password = re.match(r"[^/\\]*:([^/\\]+|//[^/]*)@", text.strip())
+    return bool(has_password) and not (
+        _SCHEME.match(text.strip()) or re.match("(?i)file:|[a-z]:", text.strip()) or os.path.lexists(text)
+    )
+
+
 def local_path(location: Location) -> Path | None:
     """The path that a path or `file:` URI names, or None for any other URI."""
     if not isinstance(location, str):
@@ -46,7 +55,7 @@ def local_path(location: Location) -> Path | None:
         if IS_WINDOWS:
             return _windows_path(unquote(text[5:], errors="surrogateescape"))
         return Path(unquote(urlsplit("file:" + re.sub(r"^//[^/]*", "//", text[5:])).path, errors="surrogateescape"))
-    return None if _SCHEME.match(text) else Path(os.path.expanduser(text))
+    return None if _SCHEME.match(text) or is_mistyped_uri(text) else Path(os.path.expanduser(text))
 
 
 def _windows_path(rest: str) -> Path:
@@ -59,11 +68,14 @@ def find_store(location: Location) -> Path:
     """The real path of the file store at `location`. Anything else is refused."""
     path = local_path(location)
     if path is None or not str(location).strip():
-        raise UsageError(f"'{location}' is not a file store. Give the path or file: URI of an mlruns folder.")
+        shown = redact_uri(str(location))
+        raise UsageError(f"'{shown}' is not a file store. Give the path or file: URI of an mlruns folder.")
     root = Path(os.path.realpath(path))
     try:
         if not root.is_dir():
             state = "is a file, not a folder" if root.exists() else "does not exist"
+            if path.is_symlink() and not root.exists():
+                raise UsageError(f"{path} is a link to {root}, which is not there. Mount its disk.")
             raise UsageError(f"{path} {state}. Give the path or file: URI of an mlruns folder.")
         if is_store(root):
             return root

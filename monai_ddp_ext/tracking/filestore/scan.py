@@ -5,14 +5,14 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from monai_ddp_ext.tracking.filestore.findings import Finding, StoreReport
 from monai_ddp_ext.tracking.filestore.fixes import Fix, Remove, RewriteMetric, Write
-from monai_ddp_ext.tracking.filestore.layout import REPAIRED_TAG, is_folder, is_key
+from monai_ddp_ext.tracking.filestore.layout import GENERATED_RUN_ID, REPAIRED_TAG, is_folder, is_key
 from monai_ddp_ext.tracking.filestore.liveness import ChangeWatcher, has_writer
 from monai_ddp_ext.tracking.filestore.metadata import Document
 from monai_ddp_ext.tracking.filestore.points import MetricReader
@@ -48,6 +48,7 @@ class Scanner:
         self.root, self.report = report.store, report
         self.watcher = ChangeWatcher()
         self.runs_in_all = 0
+        self._dead_links: set[Path] = set()
         self._progress, self._on_damage = progress, on_damage
 
     def tick(self, more_points: int = 0) -> None:
@@ -69,6 +70,26 @@ class Scanner:
     def discard(self, kind: str, path: Path, detail: str = "") -> None:
         self.damage([self.finding(kind, path, detail)], Remove(path))
 
+    def dead_link(self, link: Path) -> None:
+        if link not in self._dead_links:
+            self._dead_links.add(link)
+            self.damage([self.finding("dead_link", link, f"it leads to {os.path.realpath(link)}")])
+
+    def is_unmounted(self, path: Path) -> bool:
+        """Whether this is a link out of the store that leads nowhere, which is reported.
+
+        The mount point of a disk that is not mounted is an empty folder, which no experiment or run is.
+        """
+        if not os.path.islink(path) or Path(os.path.realpath(path)).is_relative_to(self.root):
+            return False
+        is_record = path.name.isdecimal() or GENERATED_RUN_ID.fullmatch(path.name)
+        with self.reading(path):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                if not (stat.S_ISDIR(path.stat().st_mode) and is_record and not os.listdir(path)):
+                    return False
+            self.dead_link(path)
+        return True
+
     @contextmanager
     def reading(self, path: Path) -> Iterator[None]:
         """Skip what cannot be read, and report it unless it has just been deleted."""
@@ -83,7 +104,7 @@ class Scanner:
         """What a folder holds, if it exists. Anything else in its place is damage."""
         if not os.path.isdir(folder):
             if os.path.islink(folder):  # its disk may only be unmounted
-                self.damage([self.finding("no_access", folder, "a link to a folder that is not there")])
+                self.dead_link(folder)
             elif os.path.lexists(folder):
                 self.discard("stray", folder, "MLflow needs a folder here")
             return []
@@ -92,7 +113,12 @@ class Scanner:
         return []
 
     def folders(self, folder: Path) -> list[Path]:
-        return [folder / entry.name for entry in self.entries(folder) if is_folder(entry)]
+        entries = [
+            entry
+            for entry in self.entries(folder)
+            if not (entry.is_symlink() and self.is_unmounted(folder / entry.name))
+        ]
+        return [folder / entry.name for entry in entries if is_folder(entry)]
 
     def files(self, folder: Path, prefix: str = "") -> dict[str, Path]:
         """The files below `metrics`, `params` or `tags`, by key."""
@@ -106,7 +132,7 @@ class Scanner:
                     found.update(self.files(path, key + "/"))
             elif os.path.isfile(path) if entry.is_symlink() else entry.is_file():
                 found[key] = path
-            else:
+            elif not self.is_unmounted(path):
                 self.discard("stray", path, "a broken link or a special file")
         return found
 
@@ -150,6 +176,8 @@ class Scanner:
 
         `tags` are the record's, and gain the tag that marks a rebuilt record.
         """
+        if self.is_unmounted(path):
+            return None
         with self.reading(path):
             document, busy = self._stable_document(path, complete)
             if busy:

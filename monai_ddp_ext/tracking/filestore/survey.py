@@ -30,7 +30,8 @@ def survey(scanner: Scanner) -> list[StoreEntry]:
     folders, loose_runs = [], []
     if (root / TRASH).is_file():
         scanner.damage([scanner.finding("stray", root / TRASH)], Remove(root / TRASH), MakeFolder(root / TRASH))
-    for folder in scanner.folders(root) + layout.subfolders(root / TRASH):
+    deleted = scanner.folders(root / TRASH) if os.path.isdir(root / TRASH) else []
+    for folder in scanner.folders(root) + deleted:
         if folder in (root / TRASH, root / MODELS):
             continue
         if _is_alias(folder, root):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from monai_ddp_ext.errors import DDPExtError, UsageError
+from monai_ddp_ext.redaction import redact_uri
 from monai_ddp_ext.tracking.filestore.findings import StoreReport
 from monai_ddp_ext.tracking.filestore.layout import Location, find_store, local_path
 from monai_ddp_ext.tracking.filestore.progress import Progress
@@ -41,7 +42,7 @@ class MigrationReport(StoreReport):
 
     @property
     def ok(self) -> bool:
-        return all(finding.kind != "no_access" for finding in self.damage)
+        return not any(finding.is_unread for finding in self.damage)
 
 
 def migrate_store(store: Location, to: Location, *, progress: Progress | None = None) -> MigrationReport:
@@ -87,7 +88,9 @@ def migrate_store(store: Location, to: Location, *, progress: Progress | None = 
 def _target(to: Location) -> Path:
     path = (database.sqlite_path(to.strip()) if isinstance(to, str) else None) or local_path(to)
     if path is None or not str(to).strip():
-        raise UsageError(f"Cannot migrate to '{to}'. Give a SQLite file, such as mlflow.db or sqlite:///mlflow.db.")
+        raise UsageError(
+            f"Cannot migrate to '{redact_uri(str(to))}'. Give a SQLite file, such as mlflow.db or sqlite:///mlflow.db."
+        )
     if os.path.isdir(path):
         raise UsageError(f"{path} is a folder. Give a file, such as {path / 'mlflow.db'}.")
     return Path(os.path.realpath(path))

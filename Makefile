@@ -38,7 +38,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile --durations 10
 
 test-all: $(INSTALLED)
-	$(BIN)/pip install -q --no-deps --only-binary :all: -r requirements/pathology.txt
+	$(BIN)/pip install -q --no-deps --only-binary :all: -r requirements/pathology.txt -r requirements/postgres.txt
 	$(BIN)/pytest -n 2 --dist loadfile -m ""
 
 # These two need micromamba, and the second Wine. STACKS names some of those in requirements/versions.txt.

@@ -18,9 +18,9 @@ from monai_ddp_ext.handlers.mlflow.run import Destination, SharedRun, shared_run
 from monai_ddp_ext.options import StorePolicy
 from monai_ddp_ext.tracking.prepare import prepare_store
 from monai_ddp_ext.tracking.writer.client import delivering
+from monai_ddp_ext.tracking.writer.failures import brief
 from monai_ddp_ext.tracking.writer.spool import Batch
 from monai_ddp_ext.tracking.writer.store import absolute
-from monai_ddp_ext.tracking.writer.upload import brief
 
 logger = logging.getLogger(__name__)
 

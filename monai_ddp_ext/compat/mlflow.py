@@ -9,6 +9,9 @@ from monai_ddp_ext.compat.private import PrivateNames
 from monai_ddp_ext.compat.system import IS_WINDOWS
 
 SCHEMA = PrivateNames("mlflow", "Creating an MLflow database", "mlflow.store.db.utils:_initialize_tables")
+RUN_LINKS = PrivateNames(
+    "mlflow", "Hiding passwords in MLflow's links", "mlflow.tracking._tracking_service.client:TrackingServiceClient"
+)
 DATASET_LOG = PrivateNames("mlflow", "Logging datasets to MLflow", "mlflow.data.dataset:Dataset._to_mlflow_entity")
 
 

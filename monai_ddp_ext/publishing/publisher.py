@@ -21,7 +21,7 @@ from monai_ddp_ext.publishing.names import short_names
 from monai_ddp_ext.publishing.round import Round
 from monai_ddp_ext.publishing.scoring import Score, Scorer, files_of
 from monai_ddp_ext.publishing.weights import NOT_FINITE, Unusable, bare, loaded, read_weights
-from monai_ddp_ext.tracking.writer.client import without_password
+from monai_ddp_ext.redaction import without_secrets
 from monai_ddp_ext.training.context import WorkerContext
 
 
@@ -212,7 +212,7 @@ class Publisher:
             if state := handler.state_dict():
                 run = handler.cur_run if waits and not state["run_id"] else None
                 return {
-                    "tracking_uri": without_password(handler.tracking_uri),
+                    "tracking_uri": without_secrets(handler.tracking_uri),
                     "experiment": handler.experiment_name,
                     "run_name": state["name"],
                     "run_id": run.info.run_id if run else state["run_id"],

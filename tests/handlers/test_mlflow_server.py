@@ -18,14 +18,15 @@ from tests.handlers.test_mlflow import counted, counting, own_folders, points, r
 
 
 class Server:
-    def __init__(self, folder):
+    def __init__(self, folder, backend=None):
+        # By default a file store, which unlike a database would keep a point that is sent twice.
+        self.backend = backend or (folder / "served").as_uri()
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         self.uri, self.folder, self.process = f"http://127.0.0.1:{self.port}", folder, None
 
     def start(self):
-        # On a file store, which unlike a database would keep a point that is sent twice.
-        store = ["--backend-store-uri", (self.folder / "served").as_uri()]
+        store = ["--backend-store-uri", self.backend, "--artifacts-destination", str(self.folder / "artifacts")]
         command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(self.port)]
         env = os.environ | {"MLFLOW_ALLOW_FILE_STORE": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         self.process = subprocess.Popen([*command, "--workers", "1", *store], env=env, start_new_session=True)

@@ -1,7 +1,10 @@
 """The private parts of MONAI, MLflow and Python that the MLflow handler relies on."""
 
+import io
+import logging
 import random
 import socket
+from contextlib import redirect_stdout
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -82,3 +85,15 @@ def test_retries_are_off_in_a_delivery_and_nowhere_else():
             client.get_experiment_by_name("any")
     assert random.getstate() == before
     assert environment_variables.MLFLOW_HTTP_REQUEST_MAX_RETRIES.get() > 0
+
+
+def test_mlflow_writes_its_links_through_the_sys_that_we_replace(monkeypatch, caplog):
+    client = connect("http://ada:SECRET@127.0.0.1")._tracking_client  # from `mlflow.tracking._tracking_service`
+    run = SimpleNamespace(info=SimpleNamespace(experiment_id="1", run_name="one"), data=SimpleNamespace(tags={}))
+    monkeypatch.setattr(client.store, "get_run", lambda _: run)
+    monkeypatch.setattr(client.store, "update_run_info", lambda *_, **__: None)
+    monkeypatch.setattr(logging.getLogger("mlflow"), "propagate", True)  # Early versions log them.
+    with redirect_stdout(io.TextIOWrapper(written := io.BytesIO(), "cp1252", write_through=True)):  # with no emoji
+        client.set_terminated("abc")
+        text = written.getvalue().decode("cp1252") + caplog.text
+    assert "127.0.0.1/#/experiments/1/runs/abc" in text and "SECRET" not in text

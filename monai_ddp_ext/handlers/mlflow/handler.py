@@ -16,11 +16,12 @@ from monai.utils import CommonKeys, ensure_tuple
 from monai_ddp_ext.compat import mlflow as mlflow_compat
 from monai_ddp_ext.compat import monai as monai_compat
 from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.handlers.mlflow.folds import Start
 from monai_ddp_ext.handlers.mlflow.run import Destination, SharedRun, shared_run
 from monai_ddp_ext.tracking.writer.client import connect
+from monai_ddp_ext.tracking.writer.failures import brief
 from monai_ddp_ext.tracking.writer.spool import Batch, Status
 from monai_ddp_ext.tracking.writer.store import absolute, usable_uri
-from monai_ddp_ext.tracking.writer.upload import brief
 
 _MAX_TAG = 5000  # the least that MLflow's stores take
 
@@ -30,7 +31,8 @@ class MLFlowHandler(StockHandler):
 
     Only rank 0 writes. Points go to a spool on disk and from there to the store, both off the training thread, so a
     store that is locked, full or down costs one warning. Handlers with the same store, experiment and run name share
-    one run, which ends with the outermost engine, as FINISHED, FAILED or KILLED.
+    one run, which ends with the outermost engine, as FINISHED, FAILED or KILLED. Folds that are trained one after
+    another get a run each.
 
     Args:
         tracking_uri: a path or tracking URI. The default, and whether `MLFLOW_TRACKING_URI` overrides it, are those of
@@ -49,7 +51,8 @@ class MLFlowHandler(StockHandler):
         experiment_param: parameters to log at the start.
         artifacts: files or folders to upload when the engine completes.
         optimizer_param_names: entries of each parameter group to log with the loss.
-        close_on_complete: end the run when the outermost engine ends. Otherwise it ends at `close()` or at exit.
+        close_on_complete: end the run when the outermost engine ends. Otherwise it ends at `close()`, when the next
+            fold's trainer starts, or at exit.
         artifact_location: where a new experiment keeps its artifacts.
         log_system_metrics: also log the use of CPU, memory, disk, network and GPUs.
         system_metrics_sampling_interval: seconds between samples; 10 by default.
@@ -185,21 +188,42 @@ class MLFlowHandler(StockHandler):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue the saved run, leaving out the steps that it has. Call it before the first epoch."""
-        if state_dict and (run := self._join()):
+        run = self._join() if state_dict else None
+        if run and not run.depth and run.folds.has_trained and run.is_other_than(state_dict):
+            run.close()  # That was the fold before this one.
+            run = self._join()
+        if run:
             run.load_state_dict(state_dict)
 
     def _open_run(self) -> SharedRun | None:
         return self._shared if self._shared and self._shared.is_open else None
 
     def _join(self) -> SharedRun | None:
-        if self._open_run() is None and is_rank_zero():
+        return self._open_run() or self._find_run()
+
+    def _find_run(self, is_trainer: bool = False) -> SharedRun | None:
+        if is_rank_zero():
             destination = Destination(self.tracking_uri, str(self.experiment_name), str(self.run_name or "") or None)
-            self._shared = shared_run(destination, self.artifact_location)
+            self._shared = shared_run(destination, self.artifact_location, is_trainer)
         return self._open_run()
+
+    def _run_for(self, start: Start) -> SharedRun | None:
+        run = self._open_run()
+        # An evaluator may serve one fold after another, so between engines it looks for the current run.
+        if run is None or not (run.depth or start.is_trainer):
+            run = self._find_run(start.is_trainer)
+        if run and not run.depth and run.folds.is_next(start):
+            run.close()
+            run = self._find_run(is_trainer=True)
+        if run and not run.depth:
+            run.folds.add(start)
+        return run
 
     def _watch(self, engine: Engine, stock_run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Wraps `engine.run`, to see which engine is outermost and how it ends."""
-        run = self._join()
+        given = dict(zip(("data", "max_epochs"), args, strict=False)) | kwargs
+        start = Start(engine, given.get("data"), given.get("max_epochs"), self.tag_name, bool(self.iteration_log))
+        run = self._run_for(start)
         if run is None:
             return stock_run(*args, **kwargs)
         status: Status = "FAILED"

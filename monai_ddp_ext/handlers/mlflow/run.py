@@ -16,9 +16,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from monai_ddp_ext.errors import UsageError
+from monai_ddp_ext.handlers.mlflow.folds import Folds
 from monai_ddp_ext.handlers.mlflow.system import SystemSampler
 from monai_ddp_ext.handlers.mlflow.values import MAX_ELEMENTS, Number, metric_key, numbers, whole_step
 from monai_ddp_ext.launch import attempt
+from monai_ddp_ext.redaction import redact_known
 from monai_ddp_ext.tracking.writer.spool import Batch, Header, Point, Status, find_spools, job_home, now, user_home
 from monai_ddp_ext.tracking.writer.store import store_path, usable_uri
 from monai_ddp_ext.tracking.writer.writer import Entry, Writer
@@ -50,10 +52,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_parent)
 
 
-def shared_run(destination: Destination, artifact_location: str | None) -> "SharedRun":
-    """This process's open run for `destination`, or a new one. As in MONAI, no name means any run of the experiment."""
-    if destination.name is None and destination not in _open:
-        destination = next((known for known in reversed(_open) if known[:2] == destination[:2]), destination)
+def shared_run(destination: Destination, artifact_location: str | None, is_trainer: bool = False) -> "SharedRun":
+    """This process's open run for `destination`, or a new one.
+
+    As in MONAI, no name means any run of the experiment: the one that is training, or else the latest. A trainer
+    does not take a named run that has had its own.
+    """
+    if destination.name is None:
+        known = [run for run in reversed(_open.values()) if run.destination[:2] == destination[:2]]
+        free = [run for run in known if not (is_trainer and run.destination.name and run.folds.has_trained)]
+        destination = next((run.destination for run in [*(run for run in known if run.depth), *free]), destination)
     if destination not in _open:
         _open[destination] = SharedRun(destination, artifact_location)
     return _open[destination]
@@ -65,6 +73,7 @@ class SharedRun:
     def __init__(self, destination: Destination, artifact_location: str | None) -> None:
         self.destination = destination
         self.engines: list[object] = []  # those now running, outermost first, once for each handler
+        self.folds = Folds()
         self.close_asked = False
         self.datasets: dict[str, str] = {}  # digest: name
         self._artifact_location = artifact_location
@@ -152,7 +161,9 @@ class SharedRun:
             self.log(Batch(params=new))
 
     def log(self, batch: Batch) -> None:
-        entry = partial(Batch.extend, later=batch)
+        # Everyone who can open the run sees these, and a script may log its whole config.
+        params, tags = ({key: redact_known(text) for key, text in part.items()} for part in (batch.params, batch.tags))
+        entry = partial(Batch.extend, later=replace(batch, params=params, tags=tags))
         if self._writer:
             self._writer.put(entry)
         else:
@@ -192,6 +203,9 @@ class SharedRun:
             self._writer.close(None if same else "KILLED")
             self._writer = None
         self._saved = state
+
+    def is_other_than(self, state: Mapping[str, Any]) -> bool:
+        return self._writer is not None and self._writer.header.token != state.get("token")
 
     def engine_ended(self, status: Status) -> None:
         """The outermost engine has returned or raised."""

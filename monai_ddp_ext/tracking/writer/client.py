@@ -7,7 +7,6 @@ traceback for each failure, and draws from Python's global random generator, whi
 import logging
 import os
 import random
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -17,6 +16,8 @@ from functools import cache
 from typing import Any
 
 from monai_ddp_ext import patches
+from monai_ddp_ext.compat import mlflow as mlflow_compat
+from monai_ddp_ext.tracking import credentials
 
 HTTP_TIMEOUT = 30
 RANDOM_USERS = ("mlflow.utils.name_utils", "mlflow.store.tracking.sqlalchemy_store", "mlflow.telemetry.client")
@@ -25,15 +26,12 @@ _ours: ContextVar[bool] = ContextVar("monai_ddp_ext_delivery", default=False)
 _connecting = threading.RLock()
 
 
-def without_password(text: object) -> str:
-    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1@", str(text))
-
-
 def connect(uri: str) -> Any:
     from mlflow import MlflowClient
 
     # MLflow's lazy imports are circular, and two threads that make them at once can each get half a module.
     with _connecting:
+        credentials.protect(uri)
         _adapt()
         if uri.startswith("sqlite"):
             import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
@@ -64,6 +62,8 @@ def _spare_global_random() -> None:
 def _adapt() -> None:
     from mlflow import environment_variables as settings
 
+    if mlflow_compat.RUN_LINKS.available():
+        credentials.redact_links()
     timeout = settings.MLFLOW_HTTP_REQUEST_TIMEOUT
     _override(settings.MLFLOW_HTTP_REQUEST_MAX_RETRIES, lambda: 0)
     _override(timeout, lambda: int(os.environ.get(timeout.name, HTTP_TIMEOUT)))

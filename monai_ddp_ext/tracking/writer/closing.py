@@ -2,13 +2,15 @@
 
 import logging
 import os
-import tempfile
 import threading
+import time
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from monai_ddp_ext.tracking.writer.spool import Spool, Status, find_spools, job_home, user_home
-from monai_ddp_ext.tracking.writer.upload import brief, deliver_leftover, end_spool
+from monai_ddp_ext.tracking.writer.failures import ItemsWaiting, brief
+from monai_ddp_ext.tracking.writer.leftovers import deliver_leftovers, end_spool
+from monai_ddp_ext.tracking.writer.spool import Header, Spool, Status, find_spools, is_temporary, job_home, user_home
 from monai_ddp_ext.variables import JOB_MARK
 
 logger = logging.getLogger(__name__)
@@ -25,12 +27,21 @@ def close_runs(state_dir: Path, status: Status, policy: str = "repair", sparing:
     `policy` is the job's for stores. The runs of the job with the mark `sparing` stay open.
     """
     try:
-        if folders := _mark_ends(Path(state_dir).absolute(), status, sparing):
-            thread = threading.Thread(target=_deliver, args=(folders, policy), name="mlflow-closing", daemon=True)
+        stores = defaultdict(list)
+        for folder, header in _mark_ends(Path(state_dir).absolute(), status, sparing):
+            stores[header.uri].append((folder, header))
+        # A thread for each store, since one that is down can take minutes to say so.
+        threads = [
+            threading.Thread(target=_deliver, args=(spools, policy), name="mlflow-closing", daemon=True)
+            for spools in stores.values()
+        ]
+        deadline = time.monotonic() + TIME_LIMIT
+        for thread in threads:
             thread.start()
-            thread.join(TIME_LIMIT)
+        for thread, spools in zip(threads, stores.values(), strict=True):
+            thread.join(max(deadline - time.monotonic(), 0))
             if thread.is_alive():
-                _report(folders[-1], f"no answer in {TIME_LIMIT:.0f} s")
+                _report(spools[-1][0], "the end of this training", f"no answer in {TIME_LIMIT:.0f} s")
     except Exception as error:
         logger.warning("The MLflow runs in %s could not be closed: %s", state_dir, brief(error))
 
@@ -40,7 +51,7 @@ def forget_runs(state_dir: Path, policy: str = "repair") -> None:
     close_runs(state_dir, "KILLED", policy, os.environ.get(JOB_MARK))
 
 
-def _mark_ends(state_dir: Path, status: Status, sparing: str | None) -> list[Path]:
+def _mark_ends(state_dir: Path, status: Status, sparing: str | None) -> list[tuple[Path, Header]]:
     """Write each end into its spool before any delivery, so that it holds however late that comes."""
     spools = [
         (folder, header)
@@ -48,38 +59,36 @@ def _mark_ends(state_dir: Path, status: Status, sparing: str | None) -> list[Pat
         if (folder.parent == job_home(state_dir) or header.state_dir == str(state_dir))
         and not (sparing and header.job == sparing)
     ]
-    folders, timeout = [], _LOCK_TIMEOUT
+    ended, timeout = [], _LOCK_TIMEOUT
     for folder, header in spools:
-        if (spool := Spool.take_over(folder, timeout)) is None:
+        try:
+            spool = Spool.take_over(folder, timeout)
+        except OSError as error:
+            _report(folder, f"the end of run '{header.name}'", brief(error))
+            continue
+        if spool is None:
             timeout = 0
             continue
         # A run that the last attempt did not continue died with its own attempt.
         last = spools[-1][1]
         end_spool(spool, status if (header.job, header.attempt) == (last.job, last.attempt) else "KILLED")
-        if folder.parent.parent.parent == Path(tempfile.gettempdir()):  # no later training will look there
+        if is_temporary(folder):
             with suppress(OSError):
                 spool.move(user_home())
         spool.release()
-        folders.append(spool.folder or folder)
-    return folders
+        ended.append((spool.folder or folder, header))
+    return ended
 
 
-def _deliver(folders: list[Path], policy: str) -> None:
-    unreachable = set()
-    for folder, header in find_spools({folder.parent for folder in folders}):
-        # A run's spools go in order, so none follows one that failed.
-        if folder in folders and header.uri not in unreachable:
-            try:
-                deliver_leftover(folder, None, policy=header.policy or policy)
-            except Exception as error:
-                unreachable.add(header.uri)
-                _report(folder, brief(error))
+def _deliver(spools: list[tuple[Path, Header]], policy: str) -> None:
+    for folder, header, error in deliver_leftovers(spools, None, policy):
+        if error:
+            part = "all" if isinstance(error, ItemsWaiting) else "the end"
+            _report(folder, f"{part} of run '{header.name}'", brief(error))
 
 
-def _report(folder: Path, reason: str) -> None:
+def _report(folder: Path, what: str, reason: str) -> None:
     logger.warning(
-        "MLflow has not taken the end of this training (%s). It is kept in %s, and the next training that logs "
-        "to this store delivers it.",
-        reason,
-        folder.parent,
+        "MLflow has not taken %s (%s). It is kept in %s, and the next training that logs to this store delivers it.",
+        *(what, reason, folder.parent),
     )

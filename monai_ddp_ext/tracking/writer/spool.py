@@ -3,16 +3,20 @@
 A spool is a folder with `run.json`, which says where the run goes and how it ended, and one numbered file for each
 batch. Files appear by rename and go once delivered, so a kill leaves no half batch. Whoever holds `lock` owns the
 folder; the system frees that lock when its holder dies, which is how a killed run is recognised.
+
+Once a batch's points are delivered, its other items move to one more batch, the held one. They can wait there for any
+time without keeping later points back.
 """
 
 import json
 import logging
 import os
 import shutil
+import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -29,6 +33,7 @@ FORMAT = 1
 MAX_POINTS = 1_000_000
 _HEADER = "run.json"
 _BATCH = ".batch"
+_HELD = f"held-0{_BATCH}"  # To a release that holds no items, this is the last batch, with no points.
 
 Status = Literal["FINISHED", "FAILED", "KILLED"]
 
@@ -102,6 +107,12 @@ def user_home() -> Path:
     return Path(state) / "monai-ddp" / "mlflow-spool"
 
 
+def is_temporary(folder: Path) -> bool:
+    """Whether this spool is that of a job with no state folder, where no later training will look."""
+    state_dir = folder.parent.parent
+    return folder.parent == job_home(state_dir) and state_dir.parent == Path(tempfile.gettempdir())
+
+
 def find_spools(homes: Iterable[Path]) -> list[tuple[Path, Header]]:
     """The spools in these folders, oldest first, whether or not their writers are alive."""
     folders: set[Path] = set()
@@ -139,6 +150,8 @@ class Spool:
         self.header = header
         self.folder: Path | None = None
         self.points = 0
+        self.held = Batch()  # replaced and never changed, so that any thread can read it
+        self._saved_held = self.held
         self._name = f"{time.time_ns():020}-{header.token}"
         self._homes = homes
         self._entries: deque[_Entry] = deque()
@@ -157,14 +170,15 @@ class Spool:
             return None
         try:
             spool = cls(_read_header(folder))
+            spool._read_entries(folder)
         except FileNotFoundError:
             owner.release()
             shutil.rmtree(folder, ignore_errors=True)  # locking made the folder again
             return None
+        except Exception:
+            owner.release()
+            raise
         spool.folder, spool._name, spool._owner, spool._saved_header = folder, folder.name, owner, spool.header
-        for path in sorted(folder.glob(f"*{_BATCH}")):
-            spool._entries.append(_Entry(path.name, int(path.stem.partition("-")[2]), None))
-        spool.points = sum(entry.points for entry in spool._entries)
         return spool
 
     def __len__(self) -> int:
@@ -173,7 +187,7 @@ class Spool:
     @property
     def saved(self) -> bool:
         """Whether all of it would outlive this process."""
-        return not self._unsaved and self._saved_header is self.header
+        return not self._unsaved and self._saved_header is self.header and self._saved_held is self.held
 
     def update(self, **changes: Any) -> None:
         with self._guard:
@@ -188,6 +202,21 @@ class Spool:
             self._entries.append(entry)
             self._unsaved.append(entry)
             self.points += entry.points
+
+    def hold(self, batch: Batch) -> None:
+        """Keep all but the batch's points, until `unhold`."""
+        held = self.held
+        datasets = held.datasets + [dataset for dataset in batch.datasets if dataset not in held.datasets]
+        artifacts = list(dict.fromkeys(held.artifacts + batch.artifacts))
+        self._replace_held(Batch([], held.params | batch.params, held.tags | batch.tags, datasets, artifacts))
+
+    def unhold(self, batch: Batch) -> None:
+        held = self.held
+        params = {key: value for key, value in held.params.items() if key not in batch.params}
+        tags = {key: value for key, value in held.tags.items() if key not in batch.tags}
+        datasets = [dataset for dataset in held.datasets if dataset not in batch.datasets]
+        artifacts = [path for path in held.artifacts if path not in batch.artifacts]
+        self._replace_held(Batch([], params, tags, datasets, artifacts))
 
     def save(self) -> None:
         """Put on disk what is only in memory. Raises OSError if no home takes it."""
@@ -212,8 +241,11 @@ class Spool:
         with self._guard:
             self._move(home)
 
-    def head(self, points: int) -> tuple[int, Batch]:
-        """The oldest batches as one, of about this many points, and how many batches that is."""
+    def head(self, points: int, on_unreadable: Callable[[Path, str], None] | None = None) -> tuple[int, Batch]:
+        """The oldest batches as one, of about this many points, and how many batches that is.
+
+        A file that is no batch raises its error, unless `on_unreadable` takes it, with the reason.
+        """
         merged, count = Batch(), 0
         with self._guard:
             for entry in self._entries:
@@ -221,10 +253,12 @@ class Spool:
                     break
                 count += 1
                 try:
-                    merged.extend(Batch(**json.loads(entry.unsaved or self._path(entry).read_bytes())))
-                except (FileNotFoundError, ValueError) as error:
+                    merged.extend(_parse(entry.unsaved or self._path(entry).read_bytes()))
+                except (FileNotFoundError, ValueError, TypeError) as error:
                     # Batches are not synced, so a power cut can leave one empty.
-                    logger.warning("%d points in %s are unreadable: %s", entry.points, self._path(entry), error)
+                    if on_unreadable is None:
+                        raise
+                    on_unreadable(self._path(entry), f"its {entry.points} points are unreadable: {error}")
         return count, merged
 
     def drop(self, count: int) -> None:
@@ -233,7 +267,8 @@ class Spool:
             for _ in range(count):
                 entry = self._entries[0]
                 if entry.unsaved is None:
-                    self._path(entry).unlink(missing_ok=True)
+                    if entry.name != _HELD or not self.held:  # or `hold` has just written a new one
+                        self._path(entry).unlink(missing_ok=True)
                 else:
                     self._unsaved.popleft()
                 self._entries.popleft()
@@ -252,6 +287,23 @@ class Spool:
                 _discard(self.folder, self._owner)
             self.folder, self._owner, self._homes, self._saved_header = None, None, (), self.header
 
+    def _read_entries(self, folder: Path) -> None:
+        for path in sorted(folder.glob(f"[!.]*{_BATCH}")):
+            if path.name == _HELD:
+                with suppress(FileNotFoundError, ValueError, TypeError):  # `head` then finds it unreadable
+                    self.held = self._saved_held = _parse(path.read_bytes())
+                    continue
+            points = path.stem.partition("-")[2]
+            self._entries.append(_Entry(path.name, int(points) if points.isdecimal() else 0, None))
+        self.points = sum(entry.points for entry in self._entries)
+
+    def _replace_held(self, held: Batch) -> None:
+        with self._guard:
+            if held != self.held:
+                self.held = held
+                with suppress(OSError):  # `save` tries again, and its caller reports
+                    self.save()
+
     def _path(self, entry: _Entry) -> Path:
         assert self.folder
         return self.folder / entry.name
@@ -260,8 +312,17 @@ class Spool:
         while self._unsaved:
             _write_batch(folder, self._unsaved[0])
             self._unsaved.popleft().unsaved = None
+        if self._saved_held is not self.held:
+            self._write_held(folder)
+            self._saved_held = self.held
         if self._saved_header is not self.header:
             self._write_header(folder)
+
+    def _write_held(self, folder: Path) -> None:
+        if self.held:
+            _write_batch(folder, _Entry(_HELD, 0, json.dumps(vars(self.held))))
+        else:
+            (folder / _HELD).unlink(missing_ok=True)
 
     def _write_header(self, folder: Path) -> None:
         write_json(folder / _HEADER, {"format": FORMAT, "run": asdict(self.header)})
@@ -279,15 +340,23 @@ class Spool:
                     _write_batch(folder, entry)
                 elif self._path(entry).exists():
                     shutil.copyfile(self._path(entry), folder / entry.name)
+            if self.held:
+                self._write_held(folder)
             self._write_header(folder)
         except (OSError, NotImplementedError) as error:  # the second: a file system without locks
             _discard(folder, owner)
             raise OSError(f"{home}: {error}") from error
         if self.folder:
             _discard(self.folder, self._owner)
-        self.folder, self._owner = folder, owner
+        self.folder, self._owner, self._saved_held = folder, owner, self.held
         while self._unsaved:
             self._unsaved.popleft().unsaved = None
+
+
+def _parse(text: str | bytes) -> Batch:
+    batch = Batch()
+    batch.extend(Batch(**json.loads(text)))  # which checks the shape of each field
+    return batch
 
 
 def _write_batch(folder: Path, entry: _Entry) -> None:

@@ -1,9 +1,12 @@
 """Name a store, and make it usable at the moment of logging, reading no old run unless it has to."""
 
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from monai_ddp_ext.compat import mlflow as mlflow_compat
+from monai_ddp_ext.tracking import credentials
 from monai_ddp_ext.tracking.filestore import layout
 from monai_ddp_ext.tracking.migrate import database
 from monai_ddp_ext.variables import STORE_POLICY
@@ -18,6 +21,7 @@ def store_path(uri: str) -> Path | None:
 
 def absolute(uri: str) -> str:
     """One spelling for a store, which still holds in another working folder."""
+    credentials.protect(uri)
     path = store_path(uri)
     if path is None:
         return uri
@@ -44,6 +48,16 @@ def usable_uri(uri: str, repair: bool = False, policy: str | None = None) -> str
         _moved[uri] = prepare_store(uri)
         return _moved[uri]
     return prepare_store(uri) if repair else uri
+
+
+def remove_cut_params(uri: str, run_id: str, params: Mapping[str, str]) -> None:
+    """A full disk or a kill leaves a file store with the start of a value, and MLflow then refuses the whole one."""
+    store = layout.local_path(uri)
+    for run in store.glob(f"*/{run_id}") if store and params else ():
+        for key, value in params.items():
+            with suppress(OSError, ValueError):
+                if value.encode().startswith((path := run / "params" / key).read_bytes()):
+                    path.unlink()
 
 
 def add_experiment(uri: str, name: str) -> None:

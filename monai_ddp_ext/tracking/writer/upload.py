@@ -2,9 +2,13 @@
 
 A batch leaves the spool only after the store has taken it. So after a failure or a kill the store may hold some of
 what the spool still does, and the next delivery first reads what is there.
+
+Only an outage of the whole store stops a delivery. An item that the store refuses is set aside, and one that fails
+for any other reason is held in the spool and tried again, while later points go on.
 """
 
 import logging
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -13,32 +17,57 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from monai_ddp_ext.tracking.writer.client import connect, delivering, without_password
-from monai_ddp_ext.tracking.writer.spool import Batch, Header, Point, Spool, Status
-from monai_ddp_ext.tracking.writer.store import add_experiment, usable_uri
+from monai_ddp_ext.tracking.writer import failures, set_aside
+from monai_ddp_ext.tracking.writer.client import connect, delivering
+from monai_ddp_ext.tracking.writer.failures import ItemsWaiting, brief, error_code
+from monai_ddp_ext.tracking.writer.items import Item, items_of, send
+from monai_ddp_ext.tracking.writer.opening import find_run, open_run
+from monai_ddp_ext.tracking.writer.set_aside import SetAside, item_name
+from monai_ddp_ext.tracking.writer.spool import Batch, Point, Spool
+from monai_ddp_ext.tracking.writer.store import remove_cut_params, usable_uri
 
 logger = logging.getLogger(__name__)
 
-RUN_TAG = "monai_ddp.run"
 BATCH_POINTS = 1000  # the most that MLflow takes in one request
+ITEM_PAUSE = 30.0  # between tries of a held item, until the run ends
 
 
 class Delivery:
-    """Delivers `spool`. `doubt` says that an earlier delivery of it may have been cut short."""
+    """Delivers `spool`.
 
-    def __init__(self, spool: Spool, doubt: bool = False, policy: str | None = None) -> None:
-        self._policy = policy
+    Args:
+        doubt: an earlier delivery of it may have been cut short.
+        policy: the job's for stores.
+        uri: the spool's store, with other credentials.
+        uploads: if false, artifacts stay in the spool.
+    """
+
+    def __init__(
+        self, spool: Spool, doubt: bool = False, policy: str | None = None, uri: str | None = None, uploads: bool = True
+    ) -> None:
         self.spool = spool
         self.run: Any = None
         self.busy_since: float | None = None  # when the store last answered, while we wait for it
-        self.refused = 0  # points that the store will never take
+        self.aside = SetAside(spool)
+        self._policy, self._uri, self._uploads = policy, uri or spool.header.uri, uploads
         self._client: Any = None
         self._doubt = doubt
         self._history: dict[str, dict[int, list[int]]] = {}
-        self._reported: set[str] = set()
+        self._failed: dict[str, tuple[float, str]] = {}  # held items: when each last failed, and why
+        self._tagged = 0  # how many of the items set aside the run's tag names
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the store has been offered everything."""
+        if self.run is None or len(self.spool) or self._tagged != len(self.aside.reasons):
+            return False
+        return all(item.name in self._failed for item in items_of(self.spool.held))
 
     def deliver(self) -> bool:
-        """Deliver all that waits, and say whether that ended the run. Raises what the store raises."""
+        """Deliver all that waits, and say whether that ended the run.
+
+        Raises what the store raises, and `ItemsWaiting` if the run has ended while items are still held.
+        """
         self.busy_since = time.monotonic()
         try:
             with delivering():
@@ -53,89 +82,96 @@ class Delivery:
 
     def _deliver(self) -> bool:
         header = self.spool.header  # read first: an end that it shows comes after every batch
+        only_items_left = bool(self.spool.held) and not len(self.spool)
         if self._client is None:
             # A kill or a full disk can leave a file store with half a file.
-            self._client = connect(usable_uri(header.uri, self._doubt, self._policy))
-            if header.status and header.run_id and not len(self.spool) and self._find(header.run_id) is None:
+            self._client = connect(usable_uri(self._uri, self._doubt, self._policy))
+            is_empty = not (len(self.spool) or self.spool.held)
+            if header.status and header.run_id and is_empty and find_run(self._client, header.run_id) is None:
                 return True  # only the end is left, of a run that has been deleted
-            self._open(header)
+            self.run = open_run(self._client, self.spool, header, self._doubt, self.aside)
+            self.busy_since = time.monotonic()
         run_id = self.run.info.run_id
         while len(self.spool):
-            count, batch = self.spool.head(BATCH_POINTS)
-            self._send(run_id, batch)
+            count, batch = self.spool.head(BATCH_POINTS, self._set_batch_aside)
+            self._send_points(run_id, batch.points)
+            self.spool.hold(batch)
             self.spool.drop(count)
             self.busy_since = time.monotonic()
+            if len(self.spool):
+                self._send_held(run_id, ITEM_PAUSE)
+        self._send_held(run_id, 0 if header.status else ITEM_PAUSE)
         if self._doubt and not header.continued:
             self._history.clear()
         self._doubt = False
-        if header.status:
-            self._offer("the run's end", partial(self._client.set_terminated, run_id, header.status, header.ended))
-        return header.status is not None
+        if header.status is None:
+            return False
+        end = partial(self._client.set_terminated, run_id, header.status, header.ended)
+        # The end goes ahead of held items. Sent again, it could replace that of a later attempt.
+        has_ended = only_items_left and self.run.info.status != "RUNNING"
+        if not has_ended and (error := _refusal(end)):
+            self.aside.add(item_name("status", header.status), brief(error), Batch())
+        if first := next(items_of(self.spool.held), None):
+            raise ItemsWaiting(self._failed[first.name][1] if first.name in self._failed else "it was not tried")
+        return True
 
-    def _open(self, header: Header) -> None:
-        run = self._find(header.run_id) if header.run_id else None
-        if run is None:
-            experiment_id = self._experiment(header)
-            if (self._doubt or header.continued) and not header.run_id:
-                matches = self._client.search_runs([experiment_id], f"tags.`{RUN_TAG}` = '{header.token}'")
-                run = next(iter(matches), None)
-            if run is None:
-                if header.run_id:
-                    logger.warning("MLflow run '%s' was deleted. Logging goes on in a new one.", header.name)
-                    self.spool.update(run_id=None)
-                tags = {RUN_TAG: header.token}
-                run = self._client.create_run(experiment_id, header.started, tags, header.name)
-            self.spool.update(run_id=run.info.run_id)
-        if run.info.status != "RUNNING" and header.continued and not header.status:
-            self._client.update_run(run.info.run_id, status="RUNNING")
-        self.run = run
+    def _set_batch_aside(self, file: Path, reason: str) -> None:
+        self.aside.add(item_name("spool file", file.name), reason, Batch(), file if file.exists() else None)
+
+    def _send_held(self, run_id: str, pause: float) -> None:
+        """An item that failed less than `pause` seconds ago is not tried."""
+        due = [
+            item
+            for item in items_of(self.spool.held)
+            if (self._uploads or not item.content.artifacts)
+            and (item.name not in self._failed or time.monotonic() - self._failed[item.name][0] >= pause)
+        ]
+        params = Batch(params={key: value for item in due for key, value in item.content.params.items()})
+        if len(params.params) > 1 and not _failure(partial(send, self._client, run_id, params)):
+            self.spool.unhold(params)
+            due = [item for item in due if not item.content.params]
+        for item in due:
+            if self._send_item(run_id, item):
+                self.spool.unhold(item.content)
+                self._failed.pop(item.name, None)
+        if self._tagged != len(self.aside.reasons):
+            tags = {set_aside.TAG: self.aside.tag(self.run.data.tags.get(set_aside.TAG, ""))}
+            _refusal(partial(send, self._client, run_id, Batch(tags=tags)))
+            self._tagged = len(self.aside.reasons)
+
+    def _send_item(self, run_id: str, item: Item) -> bool:
+        """Whether the item is delivered or set aside. Raises if the whole store fails."""
+        file = next(map(Path, item.content.artifacts), None)
+        is_refusal = failures.is_artifact_refusal if file else failures.is_refusal
+        if (error := self._offer(run_id, item)) is None:
+            return True
+        is_outage = not (file or is_refusal(error)) and failures.is_outage(error)
+        if is_outage or find_run(self._client, run_id) is None:  # which raises if the store is down
+            raise error
+        # A server on PostgreSQL answers a NUL with an error that gives no reason.
+        is_nul = item.has_nul and failures.is_server_error(error)
+        if is_refusal(error) or is_nul:
+            if self._doubt and not self.spool.header.continued:
+                remove_cut_params(self._uri, run_id, item.content.params)
+            # Once more, now that the store has answered: it may have been away for the first try.
+            if (error := self._offer(run_id, item)) is None:
+                return True
+            if is_refusal(error) or (is_nul and failures.is_server_error(error)):
+                copied = file if file and os.access(file, os.R_OK) and file.is_file() else None
+                with suppress(OSError):  # With no room to set it aside, it stays in the spool.
+                    self.aside.add(item.name, brief(error), item.content, copied)
+                    return True
+        if item.name not in self._failed and self.spool.header.status is None:
+            logger.warning("MLflow has not taken the %s (%s). It is tried again later.", item.name, brief(error))
+        self._failed[item.name] = time.monotonic(), brief(error)
+        return False
+
+    def _offer(self, run_id: str, item: Item) -> Exception | None:
+        if item.content.artifacts:
+            self.busy_since = None  # an upload takes as long as it takes
+        error = _failure(partial(send, self._client, run_id, item.content))
         self.busy_since = time.monotonic()
-
-    def _find(self, run_id: str | None) -> Any:
-        try:
-            run = self._client.get_run(run_id)
-        except Exception as error:
-            if _code(error) == "RESOURCE_DOES_NOT_EXIST":
-                return None
-            raise
-        return run if run.info.lifecycle_stage == "active" else None
-
-    def _experiment(self, header: Header) -> str:
-        experiment = self._client.get_experiment_by_name(header.experiment)
-        if experiment is None and header.artifact_location is None:
-            add_experiment(header.uri, header.experiment)
-            experiment = self._client.get_experiment_by_name(header.experiment)
-        if experiment is None:
-            try:
-                return str(self._client.create_experiment(header.experiment, header.artifact_location))
-            except Exception:
-                # Another training may have made it in the meantime.
-                if (experiment := self._client.get_experiment_by_name(header.experiment)) is None:
-                    raise
-        if experiment.lifecycle_stage != "active":
-            raise RuntimeError(f"experiment '{header.experiment}' is deleted; restore it, or choose another name")
-        return str(experiment.experiment_id)
-
-    def _send(self, run_id: str, batch: Batch) -> None:
-        from mlflow.entities import Dataset, DatasetInput, Param, RunTag
-
-        log = partial(self._client.log_batch, run_id, synchronous=True)
-        self._send_points(run_id, batch.points)
-        for key, value in batch.tags.items():
-            self._offer(f"tag '{key}'", partial(log, tags=[RunTag(key, value)]))
-        params = [Param(key, value) for key, value in batch.params.items()]
-        if params and _refusal(partial(log, params=params)):
-            for param in params:
-                self._offer(f"parameter '{param.key}'", partial(log, params=[param]))
-        for dataset in batch.datasets:
-            inputs = [DatasetInput(Dataset(**dataset))]
-            self._offer(f"dataset '{dataset['name']}'", partial(self._client.log_inputs, run_id, inputs))
-        for path in dict.fromkeys(batch.artifacts):
-            if Path(path).is_file():
-                self.busy_since = None  # an upload takes as long as it takes
-                self._offer(f"artifact {path}", partial(self._client.log_artifact, run_id, path))
-            else:
-                logger.warning("The artifact %s has gone, so MLflow does not get it.", path)
+        return error
 
     def _send_points(self, run_id: str, points: Sequence[Point]) -> None:
         from mlflow.entities import Metric
@@ -144,16 +180,24 @@ class Delivery:
             if metrics := [Metric(*point[:4]) for point in chosen if not self._stored(run_id, point)]:
                 self._client.log_batch(run_id, metrics, synchronous=True)
 
-        known = [point for point in points if f"metric '{point.key}'" not in self._reported]
-        self.refused += len(points) - len(known)
-        if _refusal(partial(log, known)):
+        groups: dict[str, list[Point]] = defaultdict(list)
+        reasons = dict(self.aside.reasons)
+        for point in points:
+            name = item_name("metric", point.key)
+            if not -(2**63) <= point.step < 2**63:
+                reasons[name := item_name("points of metric", point.key)] = "their steps do not fit in 64 bits"
+            groups[name].append(point)
+        offered = {name: own for name, own in groups.items() if name not in reasons}
+        if _refusal(partial(log, [point for own in offered.values() for point in own])):
             # One key must not cost the others their points. A file store has taken those before it.
             self._doubt = True
             self._history.clear()
-            for key in dict.fromkeys(point.key for point in known):
-                own = [point for point in known if point.key == key]
-                if not self._offer(f"metric '{key}'", partial(log, own)):
-                    self.refused += len(own)
+            for name, own in offered.items():
+                if error := _refusal(partial(log, own)):
+                    reasons[name] = brief(error)
+                self.busy_since = time.monotonic()
+        for name in groups.keys() & reasons.keys():
+            self.aside.add(name, reasons[name], Batch(groups[name]))
 
     def _stored(self, run_id: str, point: Point) -> bool:
         """Whether the store has this very point, or, in a continued run, the one that it repeats."""
@@ -165,7 +209,7 @@ class Delivery:
             try:
                 metrics = self._client.get_metric_history(run_id, point.key)
             except Exception as error:
-                if _code(error) != "RESOURCE_DOES_NOT_EXIST":
+                if error_code(error) != "RESOURCE_DOES_NOT_EXIST":
                     raise
                 metrics = []
             for metric in metrics:
@@ -174,67 +218,17 @@ class Delivery:
         times = self._history[point.key].get(point.step, ())
         return point.timestamp in times or (continued and len(times) > point.repeat)
 
-    def _offer(self, what: str, send: Callable[[], object]) -> bool:
-        error = _refusal(send)
-        if error and what not in self._reported:
-            self._reported.add(what)
-            logger.warning("MLflow refuses %s, which is left out: %s", what, brief(error))
-        self.busy_since = time.monotonic()
-        return error is None
 
-
-def deliver_leftover(
-    folder: Path, status: Status | None, timeout: float = 0, policy: str | None = None
-) -> Header | None:
-    """Deliver and remove a spool whose writer has gone. `status` ends its run, unless the writer already did.
-
-    Returns its last header, or None if the spool has an owner. A spool that cannot be delivered stays.
-    """
-    spool = Spool.take_over(folder, timeout)
-    if spool is None:
-        return None
+def _failure(request: Callable[[], object]) -> Exception | None:
     try:
-        if status:
-            end_spool(spool, status)
-        delivery = Delivery(spool, doubt=True, policy=policy)
-        if len(spool) or spool.header.status:
-            delivery.deliver()
-        spool.remove()
-        return spool.header
-    finally:
-        spool.release()
-
-
-def end_spool(spool: Spool, status: Status) -> None:
-    """Give an ownerless spool the end that its writer could not, dated at its last sign of life."""
-    if spool.header.status is None and spool.folder:
-        ended = None
-        with suppress(OSError):
-            ended = max(int(spool.folder.stat().st_mtime * 1000), spool.header.started)
-        spool.update(status=status, ended=ended)
-
-
-def brief(error: BaseException) -> str:
-    """One line from an error. SQLAlchemy's hold the whole statement, and the useful part of urllib3's is last."""
-    line = without_password(error).strip().partition("\n")[0] or type(error).__name__
-    return line if len(line) <= 300 else f"{line[:150]} ... {line[-150:]}"
-
-
-def _code(error: Exception) -> str | None:
-    return getattr(error, "error_code", None)
-
-
-def _refusal(send: Callable[[], object]) -> Exception | None:
-    """Send, and return the error if it would only repeat. Any other is raised."""
-    try:
-        send()
+        request()
     except Exception as error:
-        text = str(error)
-        # A run deleted under us refuses everything; raising makes the next delivery open a new one.
-        deleted = "'active' state" in text or "'active' lifecycle" in text
-        # A file store cannot hold both the keys `a` and `a/b`.
-        clash = "Is a directory" in text or "Not a directory" in text or "File name too long" in text
-        if clash or (_code(error) == "INVALID_PARAMETER_VALUE" and not deleted):
-            return error
-        raise
+        return error
     return None
+
+
+def _refusal(request: Callable[[], object]) -> Exception | None:
+    """The request's error, if that would only repeat. Any other is raised."""
+    if (error := _failure(request)) and not failures.is_refusal(error):
+        raise error
+    return error

@@ -8,14 +8,18 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from monai_ddp_ext import notices
+from monai_ddp_ext.redaction import without_secrets
+from monai_ddp_ext.tracking.filestore.findings import counted
 from monai_ddp_ext.tracking.writer import spool as spools
-from monai_ddp_ext.tracking.writer.client import without_password
+from monai_ddp_ext.tracking.writer.failures import ItemsWaiting, RunBlocked, brief
+from monai_ddp_ext.tracking.writer.items import items_of
+from monai_ddp_ext.tracking.writer.leftovers import deliver_leftover, deliver_leftovers
 from monai_ddp_ext.tracking.writer.spool import Batch, Header, Spool, Status, find_spools, now
-from monai_ddp_ext.tracking.writer.upload import Delivery, brief, deliver_leftover
+from monai_ddp_ext.tracking.writer.upload import ITEM_PAUSE, Delivery
 
 logger = logging.getLogger(__name__)
 
@@ -46,10 +50,13 @@ class Writer:
         self._disk_fails = False
         self._graced = False
         self._told_end = False
+        self._why_items_wait = ""
         self._earlier_since: float | None = None
         self._handed_over = False
         self._lost_told = lost
-        self._earlier = [folder for folder, found in find_spools(homes) if found.token == header.token]
+        self._earlier = [
+            folder for folder, found in find_spools(homes) if found.token == header.token and _same_store(found, header)
+        ]
         self._save()
         self._threads = [
             threading.Thread(target=target, name=f"mlflow-{name}", daemon=True)
@@ -91,7 +98,7 @@ class Writer:
     def flush(self) -> None:
         """Wait until the store has everything so far, or has plainly failed."""
         self.secure()
-        self._wait(lambda: self._delivery.run is not None and not len(self._spool))
+        self._wait(lambda: self._delivery.is_idle)
 
     def close(self, status: Status | None, wait: bool = True) -> None:
         """End the run with `status`; None leaves it open for its next owner. A failing store is still retried."""
@@ -110,22 +117,9 @@ class Writer:
         self._told_end, told = True, self._told_end
         if told:
             return
-        if self._done:
+        if self._reached.is_set():
             self._sweeper.join(GRACE)
-        elif self._spool.saved:
-            logger.warning(
-                "MLflow run '%s' is not complete yet: %d points wait in %s. The next training that logs to this "
-                "store delivers them.",
-                *(self.header.name, self._spool.points, self._spool.folder),
-            )
-        else:
-            logger.warning(
-                "MLflow run '%s' is not complete, and no disk has room for the spool. Up to %d points are lost if "
-                "this process ends now.",
-                *(self.header.name, self._spool.points),
-            )
-        if missing := self.lost + self._delivery.refused:
-            logger.warning("MLflow run '%s' lacks %d points that could not be kept.", self.header.name, missing)
+        self._report_end()
 
     @property
     def done(self) -> bool:
@@ -135,6 +129,28 @@ class Writer:
         """Make a closed writer stop retrying and free its spool, for a writer that continues the run."""
         self._handed_over = True
         self._wake.set()
+
+    def _report_end(self) -> None:
+        name, spool, aside = self.header.name, self._spool, self._delivery.aside
+        if not self._done and spool.saved:
+            waiting = [counted(spool.points, "point")] * bool(spool.points) + [
+                item.name for item in items_of(spool.held)
+            ]
+            logger.warning(
+                "MLflow run '%s' is not complete yet: it lacks %s%s. That waits in %s, and the next training that logs "
+                "to this store delivers it.",
+                *(name, _some(waiting or ["its end"]), self._why_items_wait, spool.folder),
+            )
+        elif not self._done:
+            logger.warning(
+                "MLflow run '%s' is not complete, and no disk has room for the spool. Up to %d points are lost if "
+                "this process ends now.",
+                *(name, spool.points),
+            )
+        if self.lost:
+            logger.warning("MLflow run '%s' lacks %d points that could not be kept.", name, self.lost)
+        if aside.reasons:  # Each has been logged. This is for a supervised job's closing lines.
+            notices.send(warning=f"MLflow did not take the {_some(list(aside.reasons))}. See {aside.folder}.")
 
     def _wait(self, ready: Callable[[], bool]) -> None:
         """Wait for `ready`. If the store fails, give up after `GRACE`, and do not wait again during that outage."""
@@ -197,6 +213,8 @@ class Writer:
                 ended = self._delivery.deliver()
             except Exception as error:
                 self._on_failure(error)
+                if isinstance(error, RunBlocked | ItemsWaiting):  # The store itself answers.
+                    self._reached.set()
                 if closed:
                     self._save()
                 if closed and self._handed_over:
@@ -213,7 +231,7 @@ class Writer:
                 self._spool.remove()
             if ended or closed:
                 break
-            self._wake.wait()
+            self._wake.wait(ITEM_PAUSE if self._spool.held else None)
         self._spool.release()
         self._done = True
         self._reached.set()
@@ -222,17 +240,18 @@ class Writer:
         """Deliver this run's earlier spools first, since our points are deduplicated against theirs."""
         while self._earlier:
             self._earlier_since = time.monotonic()
-            earlier = deliver_leftover(self._earlier[0], None, GRACE)
+            earlier = deliver_leftover(self._earlier[0], None, GRACE, uri=self.header.uri, heir=self._spool)
             if earlier and earlier.run_id:
                 self._spool.update(run_id=earlier.run_id)
             del self._earlier[0]
         self._earlier_since = None
 
     def _on_failure(self, error: Exception) -> None:
-        if not (self._store_fails or self._disk_fails):
+        self._why_items_wait = f" ({error})" if isinstance(error, ItemsWaiting) else ""
+        if not (self._store_fails or self._disk_fails or self._why_items_wait):
             logger.warning(
                 "MLflow at %s takes no points (%s). Training goes on; they wait in %s and are delivered later.",
-                *(without_password(self.header.uri), brief(error), self._spool.folder),
+                *(without_secrets(self.header.uri), brief(error), self._spool.folder),
             )
         self._store_fails = True
 
@@ -240,12 +259,32 @@ class Writer:
         """Once the store answers, deliver what dead trainings left for it, and close their runs as KILLED."""
         self._reached.wait()
         ours = self.header
-        with suppress(Exception):  # the spools stay for the next start, and our own delivery reports the store
-            for folder, header in find_spools(self._homes):
-                if header.uri != ours.uri or header.token == ours.token:
-                    continue
-                # While a job lives, its open runs are for its next attempt or its supervisor.
-                if header.job and not header.status and (header.state_dir != ours.state_dir or header.job == ours.job):
-                    continue
-                if closed := deliver_leftover(folder, "KILLED"):
-                    logger.info("Closed the earlier MLflow run '%s' as %s.", closed.name, closed.status)
+        spools = [(folder, header) for folder, header in find_spools(self._homes) if _is_left_to(ours, header)]
+        stuck: dict[str, list[str]] = {}
+        # With our URI, since the password in theirs may have been wrong, or have changed.
+        for folder, header, error in deliver_leftovers(spools, "KILLED", uri=ours.uri):
+            if error:
+                stuck.setdefault(brief(error), []).append(f"'{header.name}' in {folder}")
+            else:
+                logger.info("Closed the earlier MLflow run '%s' as %s.", header.name, header.status)
+        for reason, runs in stuck.items():
+            logger.warning(
+                "MLflow has still not taken all of the earlier run %s (%s). Each training tries again; delete that "
+                "folder to give it up.",
+                *(_some(runs), reason),
+            )
+
+
+def _same_store(one: Header, other: Header) -> bool:
+    return without_secrets(one.uri) == without_secrets(other.uri)
+
+
+def _is_left_to(ours: Header, other: Header) -> bool:
+    if not _same_store(ours, other) or other.token == ours.token:
+        return False
+    # While a job lives, its open runs are for its next attempt or its supervisor.
+    return not (other.job and not other.status and (other.state_dir != ours.state_dir or other.job == ours.job))
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)

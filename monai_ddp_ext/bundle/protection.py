@@ -17,6 +17,7 @@ from monai.bundle import ConfigParser
 from monai_ddp_ext import collectives, patches
 from monai_ddp_ext.bundle import engines, shape
 from monai_ddp_ext.bundle.config import Config, get, is_expression, origin, target, walk
+from monai_ddp_ext.bundle.saved_config import redact_saved_config
 from monai_ddp_ext.bundle.shape import OURS
 from monai_ddp_ext.compat import monai as monai_compat
 from monai_ddp_ext.data import skipping
@@ -87,6 +88,7 @@ def protect(
     for number, key in enumerate(evaluators):
         _pass_through(parser, key, f"evaluator_{number}")
     parser.parse(reset=True)
+    redact_saved_config(parser)
 
 
 def _fingerprint(config: Config, bundle: Path) -> Fingerprint:

@@ -11,6 +11,7 @@ from monai_ddp_ext.diagnose.job.frames import location
 from monai_ddp_ext.diagnose.job.records import Outcome, WorkerRecord
 from monai_ddp_ext.diagnose.job.root_cause import Verdict, signal_name
 from monai_ddp_ext.errors import TrainingFailed
+from monai_ddp_ext.redaction import redact, redact_all
 
 FORMAT = 1
 _ATTEMPTS_IN_FULL, _WARNINGS_SHOWN, _SKIPPED_SHOWN = 5, 3, 4
@@ -103,7 +104,7 @@ class Report:
         attempts = [attempt.to_dict() for attempt in self.attempts]
         skipped = [{"file": case.file, "reason": case.reason} for case in self.skipped]
         more = {"skipped": skipped, "warnings": list(self.warnings), "attempts": attempts}
-        return {"format": FORMAT, **self.attempts[-1].findings(), **more}
+        return dict(redact_all({"format": FORMAT, **self.attempts[-1].findings(), **more}))
 
     def account(self) -> str:
         """What ended the latest attempt."""
@@ -117,7 +118,7 @@ class Report:
         if culprit := last.culprit:
             who = f" on worker {culprit.rank} ({culprit.device}{f' of {culprit.host}' * (last.nodes > 1)})"
             during = f" while {_DURING[culprit.phase]}" if culprit.phase in _DURING else ""
-        return f"Training failed{who}{during}: {last.verdict.summary}.\n{last.verdict.evidence}"
+        return f"Training failed{who}{during}: {last.verdict.summary}.\n{redact(last.verdict.evidence)}"
 
     def message(self) -> str:
         """The closing lines. MONAI Label shows only a training's last 20, so they are few."""

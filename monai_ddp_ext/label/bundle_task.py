@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite.engine import Engine
+from monailabel.config import settings
 from monailabel.tasks.train.bundle import BundleTrainTask
 
 from monai_ddp_ext.bundle.arguments import Arguments
@@ -18,6 +19,7 @@ from monai_ddp_ext.checkpoint.files import set_aside_if_torn
 from monai_ddp_ext.compat import monailabel as label_compat
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.label.conf import parse_switch
+from monai_ddp_ext.label.credentials import with_masked_uri, without_masked_uri
 from monai_ddp_ext.label.host import reporting_failure
 from monai_ddp_ext.label.publishing import close_round, loads_strictly, recorded_settings
 from monai_ddp_ext.label.request import PLACEMENT, checked_numbers, fit_to_cases, place
@@ -37,11 +39,15 @@ class ResilientBundleTask(BundleTrainTask):
     _ddp_options = Options()  # Set by `harden`.
     _start_from: str | None = None
 
+    def info(self) -> Any:
+        return with_masked_uri(super().info())
+
     def __call__(self, request: dict[str, Any], datastore: Any) -> Any:
         path, self._start_from = list(sys.path), None
         more: dict[str, str] = {}
         with reporting_failure():
             label_compat.BUNDLE_TASK.require()
+            request = without_masked_uri(request, settings.MONAI_LABEL_TRACKING_URI)
             ours = {
                 **checked_numbers(request),
                 "pretrained": parse_switch("The request's pretrained", request.get("pretrained", True)),

@@ -12,6 +12,7 @@ from monai_ddp_ext.label.bundle_task import ResilientBundleTask
 from monai_ddp_ext.label.conf import parse_conf
 from monai_ddp_ext.label.host import refusing_at_start, remember_gpu_mask
 from monai_ddp_ext.label.task import ResilientTrainTask
+from monai_ddp_ext.tracking.credentials import redact_output
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ def harden(trainers: Mapping[str, Any], conf: Mapping[str, Any] | None) -> dict[
     with refusing_at_start():
         settings = parse_conf(conf or {}, trainers)
     remember_gpu_mask()
+    redact_output()
     hardened = dict(trainers)
     for model, task in trainers.items():
         if not settings.enabled(model):

@@ -25,6 +25,7 @@ from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.handlers import MLFlowHandler
 from monai_ddp_ext.instrument.engines import instrument_trainer
 from monai_ddp_ext.label.conf import parse_conf
+from monai_ddp_ext.label.credentials import with_masked_uri, without_masked_uri
 from monai_ddp_ext.label.host import refusing_at_start, remember_gpu_mask, reporting_failure
 from monai_ddp_ext.label.publishing import (
     close_round,
@@ -39,6 +40,7 @@ from monai_ddp_ext.options import Options
 from monai_ddp_ext.publishing.publisher import Publisher
 from monai_ddp_ext.publishing.round import Round
 from monai_ddp_ext.publishing.split import stable_split
+from monai_ddp_ext.tracking.credentials import redact_output
 from monai_ddp_ext.training.cases import case_facts
 from monai_ddp_ext.training.context import WorkerContext
 from monai_ddp_ext.training.fingerprint import Fingerprint
@@ -78,12 +80,17 @@ class ResilientTrainTask(BasicTrainTask):
         with refusing_at_start():
             parse_conf(settings.MONAI_LABEL_APP_CONF)
         remember_gpu_mask()
+        redact_output()
+
+    def info(self) -> Any:
+        return with_masked_uri(super().info())
 
     # In the process that got the request.
 
     def __call__(self, request: dict[str, Any], datastore: Any) -> Any:
         with reporting_failure():
             label_compat.BASIC_TASK.require(self)
+            request = without_masked_uri(request, self._tracking_uri)
             asked = {**self._config, **request}
             numbers, placement = checked_numbers(asked), place(asked, self._options(request))
             # With `multi_gpu` off, the stock method pre-processes once and calls `train` in this process.

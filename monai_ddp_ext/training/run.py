@@ -179,6 +179,7 @@ def _pickled(training: Training, folder: Path) -> Iterator[Path]:
         try:
             path.parent.mkdir(exist_ok=True)
             value.unlink(missing_ok=True)
+            path.touch(mode=0o600)  # A request may hold a password.
             path.write_bytes(content)
         except OSError as failure:
             raise UsageError(f"Cannot train in {folder}: {failure.strerror}. Free some space there.") from None

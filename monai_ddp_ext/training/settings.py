@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from monai_ddp_ext.redaction import redact
 from monai_ddp_ext.training.fingerprint import Facts, checksum
 
 _DEPTH, _MOST_ITEMS, _LONGEST_VALUE = 8, 200, 60
@@ -39,6 +40,8 @@ def settings_of(value: Any, name: str = "", every_attribute: bool = False) -> Fa
 
 
 def _facts(value: Any, name: str, depth: int, every_attribute: bool) -> Iterator[tuple[str, str]]:
+    if isinstance(value, str) and redact(value) != value:  # a URI with a password
+        return
     if _is_plain(value):
         yield name, _text(_plain(value))
         return

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from monai_ddp_ext.diagnose.causes import is_peer_error
 from monai_ddp_ext.diagnose.job.frames import Frame, frames_in
 from monai_ddp_ext.diagnose.job.hangs import Snapshot, Stall
+from monai_ddp_ext.redaction import redact_all
 
 _TRACEBACK = "Traceback (most recent call last):"
 _ERROR_LINE = re.compile(r"^[A-Za-z_][\w.<>]*(: |$)", re.MULTILINE)
@@ -55,6 +56,7 @@ class Raised:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Raised":
+        data = redact_all(dict(data))
         chain = [
             ChainedError(each["link"], each["text"], [Frame(*frame) for frame in each["frames"]])
             for each in data["chain"]

@@ -11,6 +11,7 @@ from monai_ddp_ext.diagnose.logs.job import JobLog
 from monai_ddp_ext.diagnose.logs.lines import Position, read_lines
 from monai_ddp_ext.diagnose.logs.own_report import Closing, ClosingReader
 from monai_ddp_ext.diagnose.logs.patterns import INTERRUPTED, LAUNCHER, SECONDARY, WRAPPER
+from monai_ddp_ext.redaction import redact
 
 MAX_EVIDENCE = 600
 LAG = 10  # progress lines that other workers may still print after one has died
@@ -85,7 +86,7 @@ _CLEAN = Explanation(None, "finished")
 
 
 def _of(cause: Cause, rank: int | None, evidence: str, position: Position | None) -> Explanation:
-    text = _plain(evidence)
+    text = redact(_plain(evidence))
     if len(text) > MAX_EVIDENCE:
         text = f"{text[: MAX_EVIDENCE * 2 // 3]} ... {text[-MAX_EVIDENCE // 3 :]}"
     return Explanation(cause.name, cause.summary, rank, text, cause.remedy, position.number if position else None)

@@ -21,6 +21,7 @@ from monai_ddp_ext import notices
 from monai_ddp_ext.after_import import after_import
 from monai_ddp_ext.launch import protocol
 from monai_ddp_ext.launch.worker import garbage, heartbeat, stack_reporter, time_limit
+from monai_ddp_ext.tracking.credentials import redact_output
 from monai_ddp_ext.variables import DEVICE, EXAMINER, INSTRUMENT, SEED, SETUP
 
 
@@ -56,6 +57,7 @@ def main() -> None:
         _print(error)
 
     garbage.install()
+    redact_output()
     if examiner := os.environ.pop(EXAMINER, None):
         examine = pkgutil.resolve_name(examiner)(fail)
     instrument = os.environ.pop(INSTRUMENT, None)

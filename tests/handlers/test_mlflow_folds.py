@@ -37,7 +37,7 @@ def evaluator(store, score):
     return engine
 
 
-@pytest.mark.parametrize("name", [None, "same"])
+@pytest.mark.parametrize("name", [None, pytest.param("same", marks=pytest.mark.extended)])
 def test_each_fold_has_a_run_where_monai_draws_them_over_each_other(uri, name):
     for kind, experiment in ((StockHandler, "stock"), (MLFlowHandler, "monai_experiment")):
         for _ in range(2):
@@ -88,7 +88,7 @@ def test_a_later_folds_error_leaves_the_earlier_finished(uri):
     assert statuses(uri) == ["FINISHED", "FAILED"]
 
 
-@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("by_hand", [False, pytest.param(True, marks=pytest.mark.extended)])
 def test_a_resumed_fold_continues_its_own_run_and_leaves_the_one_before(uri, tmp_path, by_hand):
     def fold():
         trainer = training(MLFlowHandler, uri, OPEN | {"run_name": None})

@@ -80,7 +80,13 @@ def make_room(note):
     lift()
 
 
-@pytest.mark.parametrize("location", ["{}/note.txt/artifacts", "s3://bucket/runs", "nowhere://runs"])
+@pytest.mark.parametrize(
+    "location",
+    [
+        "{}/note.txt/artifacts",
+        *(pytest.param(each, marks=pytest.mark.extended) for each in ("s3://bucket/runs", "nowhere://runs")),
+    ],
+)
 def test_an_artifact_that_cannot_be_uploaded_is_named_and_copied(uri, tmp_path, note, caplog, monkeypatch, location):
     monkeypatch.setitem(sys.modules, "boto3", None)  # as where it is not installed
     monkeypatch.setattr(notices, "_senders", [(sent := []).append])

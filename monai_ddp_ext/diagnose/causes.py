@@ -130,8 +130,8 @@ _CAUSES = (
     Cause(
         "host_out_of_memory",
         "out of main memory (RAM)",
-        "Each worker holds its own cache and loader processes. Lower cache_rate or num_workers, use "
-        "PersistentDataset in place of CacheDataset, or ask for more memory.",
+        "Each worker holds its own cache and loader processes. Lower num_workers, use PersistentDataset in place of "
+        "CacheDataset (in MONAI Label, the request's dataset), or ask for more memory.",
     ),
     Cause(
         "non_finite_loss",

@@ -13,6 +13,7 @@ from monai_ddp_ext.label.conf import parse_conf
 from monai_ddp_ext.label.host import refusing_at_start, remember_gpu_mask
 from monai_ddp_ext.label.progress import serve_pages
 from monai_ddp_ext.label.task import ResilientTrainTask
+from monai_ddp_ext.tracking.credentials import redact_output
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ def harden(trainers: Mapping[str, Any], conf: Mapping[str, Any] | None) -> dict[
         settings = parse_conf(conf or {}, trainers)
     remember_gpu_mask()
     serve_pages()
+    redact_output()
     hardened = dict(trainers)
     for model, task in trainers.items():
         if not settings.enabled(model):

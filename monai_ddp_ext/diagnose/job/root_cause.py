@@ -252,7 +252,7 @@ def _from_exit(record: WorkerRecord, tail: str) -> Verdict:
     if name == "SIGKILL":
         if record.memory_ran_out:
             return Verdict.of("host_out_of_memory", record.rank, "The kernel killed it (SIGKILL) for lack of memory.")
-        remedy = "Unless someone killed it, memory ran out: see `dmesg` or the scheduler's log, and lower cache_rate."
+        remedy = "Unless someone killed it, memory ran out: see `dmesg` or the scheduler's log, and cache less."
         return replace(Verdict.of("killed", record.rank, evidence), summary="killed by SIGKILL", remedy=remedy)
     if name in _STOP_SIGNALS:
         remedy = "A user, a scheduler or a closed terminal sends this signal. Start the job again."

@@ -20,6 +20,7 @@ from monai_ddp_ext.diagnose.logs.patterns.pattern import (
     WRAPPER,
 )
 from monai_ddp_ext.diagnose.logs.patterns.system import FIRST_COLLECTIVE
+from monai_ddp_ext.redaction import redact
 
 MAX_EVIDENCE = 600
 LAG = 10  # progress lines that other workers may still print after one has died
@@ -105,7 +106,7 @@ _CLEAN = Explanation(None, "finished")
 
 
 def _of(cause: Cause, rank: int | None, evidence: str, position: Position | None) -> Explanation:
-    text = _plain(evidence)
+    text = redact(_plain(evidence))
     if len(text) > MAX_EVIDENCE:
         text = f"{text[: MAX_EVIDENCE * 2 // 3]} ... {text[-MAX_EVIDENCE // 3 :]}"
     line, case = position.number if position else None, cause.case and _plain(cause.case)

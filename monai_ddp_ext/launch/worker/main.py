@@ -23,6 +23,7 @@ from monai_ddp_ext.compat import ignite as ignite_compat
 from monai_ddp_ext.launch import protocol
 from monai_ddp_ext.launch.worker import garbage, heartbeat, stack_reporter, time_limit
 from monai_ddp_ext.status import progress
+from monai_ddp_ext.tracking.credentials import redact_output
 from monai_ddp_ext.variables import DEVICE, EXAMINER, INSTRUMENT, PRELOAD, SEED, SETUP
 
 
@@ -60,6 +61,7 @@ def main() -> None:
 
     garbage.install()
     after_import(ignite_compat.NATIVE_MODEL, ignite_compat.set_up_without_collectives)
+    redact_output()
     if examiner := os.environ.pop(EXAMINER, None):
         examine = pkgutil.resolve_name(examiner)(fail)
     if preload := os.environ.pop(PRELOAD, None):

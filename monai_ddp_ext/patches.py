@@ -80,7 +80,7 @@ PATCHES = {
         "memory/test_limits.py::test_a_small_dev_shm",
     ),
     "smaller_validation": Patch(
-        "monai.engines.Evaluator.run",
+        "monai.engines.workflow.Workflow.run",
         "A user's own handler may run an evaluator that the trainer does not know.",
         "memory/test_validation.py::test_the_scores_stay_the_same",
     ),

@@ -26,6 +26,12 @@ def metric_totals(metric: Any) -> Iterable[str]:
     return getattr(type(metric), "_state_dict_all_req_keys", list(vars(metric)))
 
 
+def keep_local_rank() -> None:
+    """In a SLURM job, Ignite overwrites LOCAL_RANK with SLURM_LOCALID, which all workers of a launcher share."""
+    if "SLURM_JOB_ID" in os.environ and "LOCAL_RANK" in os.environ:
+        os.environ["SLURM_LOCALID"] = os.environ["LOCAL_RANK"]
+
+
 @cache
 def set_up_without_collectives(native: ModuleType) -> None:
     """Have Ignite take the number of workers on this node from the launcher. `native` is the module `NATIVE_MODEL`.
@@ -33,6 +39,7 @@ def set_up_without_collectives(native: ModuleType) -> None:
     Ignite counts them with a collective at its first use, which may be in a saver that only rank 0 builds. Calling
     `ignite.distributed.sync()` on every rank instead would import Ignite in every script, and add a collective to it.
     """
+    keep_local_rank()
     model: Any = getattr(native, "_NativeDistModel", None)
     stock = getattr(model, "_compute_nproc_per_node", None)
     if stock is None:

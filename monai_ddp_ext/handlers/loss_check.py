@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from ignite.engine import Engine, Events
 from monai.engines.utils import IterationEvents
+from monai.engines.workflow import Workflow
 
 from monai_ddp_ext import collectives, notices
 from monai_ddp_ext.data import skipping
@@ -36,7 +37,7 @@ class LossCheck:
         self._has_harmed = False
 
     def attach(self, trainer: Engine) -> None:
-        with suppress(ValueError):  # A plain Ignite engine has no such event.
+        if isinstance(trainer, Workflow):  # A plain Ignite engine has no such event.
             add_first(trainer, IterationEvents.LOSS_COMPLETED, self._keep_prediction)
         add_first(trainer, Events.ITERATION_COMPLETED, self._check)
 

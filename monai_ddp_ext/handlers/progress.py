@@ -1,22 +1,21 @@
 """What only an engine can tell the status: the loss, the score, and where the backward pass lies in a step."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
 from monai.engines.utils import IterationEvents
+from monai.engines.workflow import Workflow
 
 from monai_ddp_ext import collectives
 from monai_ddp_ext.status import progress
 
 
 def attach_progress(trainer: Engine, evaluators: list[Engine]) -> None:
-    if collectives.size() > 1:
-        with suppress(ValueError):  # A plain Ignite engine has no such events.
-            trainer.add_event_handler(IterationEvents.LOSS_COMPLETED, lambda: progress.before_backward())
-            trainer.add_event_handler(IterationEvents.BACKWARD_COMPLETED, lambda: progress.after_backward())
+    if collectives.size() > 1 and isinstance(trainer, Workflow):  # A plain Ignite engine has no such events.
+        trainer.add_event_handler(IterationEvents.LOSS_COMPLETED, lambda: progress.before_backward())
+        trainer.add_event_handler(IterationEvents.BACKWARD_COMPLETED, lambda: progress.after_backward())
     for evaluator in evaluators[:1]:
         evaluator.add_event_handler(Events.COMPLETED, _after_validation, trainer)
 

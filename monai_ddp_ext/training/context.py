@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from monai_ddp_ext import notices
 from monai_ddp_ext.checkpoint.files import Checkpoints
+from monai_ddp_ext.compat.ignite import keep_local_rank
 from monai_ddp_ext.launch import heartbeat
 from monai_ddp_ext.launch.state_dir import scratch_folder
 from monai_ddp_ext.lock import locked
@@ -69,6 +70,7 @@ class WorkerContext:
         from monai_ddp_ext.launch import join_group
 
         device = join_group()
+        keep_local_rank()
         ignite.distributed.set_local_rank(int(os.environ.get("LOCAL_RANK", 0)))
         # Or Ignite would join at its first use, with collectives, and that may be in a saver that only rank 0 builds.
         ignite.distributed.sync()

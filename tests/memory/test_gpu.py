@@ -72,7 +72,7 @@ def test_a_round_ends_bit_for_bit_as_without_a_cap_and_the_next_starts_with_what
     driver = integration(tmp_path / "capped", monkeypatch)
     first = driver.run()
     phases = [attempt["phase"] for attempt in first.report["attempts"]]
-    assert phases == ["train", "train", "validate", "validate", None], first.output
+    assert first.error is None and phases[:-1] == ["train", "train", "validate", "validate"], first.output[-3000:]
     assert (first.folder / "result").read_text() == (free.folder / "result").read_text()
     with closing(sqlite3.connect(next(driver.work.rglob("ml*.db")))) as database:
         ((tag,),) = database.execute("SELECT value FROM tags WHERE key = 'ddp.memory'")

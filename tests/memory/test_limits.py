@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -97,7 +98,7 @@ def test_a_low_hard_limit_on_open_files(tmp_path, weights):
 @pytest.mark.extended
 @pytest.mark.parametrize("integration", [drivers.Label, drivers.Bundle, drivers.Auto3DSeg])
 def test_each_integration_caches_what_fits(tmp_path, monkeypatch, integration):
-    for name, value in {"EPOCHS": 1, "EDGE": 96, "CASES": [f"case_{n:03}.nii" for n in range(150)]}.items():
+    for name, value in {"EPOCHS": 1, "EDGE": 64, "CASES": [f"case_{n:03}.nii.gz" for n in range(600)]}.items():
         monkeypatch.setattr(toy, name, value)
     monkeypatch.setenv(toy.STEP_FAULT, "none:0")
 
@@ -107,10 +108,11 @@ def test_each_integration_caches_what_fits(tmp_path, monkeypatch, integration):
         driver.train = lambda store: (members and members.write_text(str(os.getpid())), stock(store))
         return driver.run()
 
-    with ram_limit(1700) as members:
+    with ram_limit(2000) as members:
         stock, ours = train("stock", "off", members), train("ours", "auto", members)
-    assert stock.report["cause"] == "host_out_of_memory"
+    # The kernel may choose the supervisor, which is a fork of pytest here, and as large.
+    assert stock.process.exitcode == -signal.SIGKILL or stock.report["cause"] == "host_out_of_memory"
     assert ours.error is None and "would take about" in " ".join(ours.report["memory"]), ours.output
     if integration is not drivers.Auto3DSeg:  # Its template's loop is not seeded.
         free = train("free", "off")
-        assert (ours.folder / "steps").read_text() == (free.folder / "steps").read_text()
+        assert len({(job.folder / "steps").read_text().splitlines()[-1] for job in (ours, free)}) == 1

@@ -12,7 +12,16 @@ _MAX_FORMS = 4000
 
 _ALARMS = (
     *("Traceback", "ERROR", "Killed", "CANCELLED", "ut of memory", "core dumped", "NCCL WARN", "slurmstepd", "srun: "),
-    *("Return code", "Train request", "is empty", "Training failed", "was stopped", "KeyboardInterrupt", "Assertion"),
+    *(
+        "Return code",
+        "Train request",
+        "is empty",
+        "Training failed",
+        "Evaluation failed",
+        "was stopped",
+        "KeyboardInterrupt",
+        "Assertion",
+    ),
     *("operation timeout", "capability", "Restart ", "Restarting", "will restart", '"format": 1,'),
 )
 _LETTERS = {word: frozenset(word) for word in _ALARMS}

@@ -7,7 +7,9 @@ from monai_ddp_ext.diagnose.causes import CAUSES
 from monai_ddp_ext.diagnose.logs.lines import Line, Position
 from monai_ddp_ext.diagnose.logs.patterns import PATTERNS
 
-_FAILED = re.compile(r"(?:^|TrainingFailed: )Training failed(?: on worker (\d{1,6}) \(.{0,300}?\)[\w ]*)?: (.*)\.$")
+_FAILED = re.compile(
+    r"(?:^|TrainingFailed: )(?:Training|Evaluation) failed(?: on worker (\d{1,6}) \(.{0,300}?\)[\w ]*)?: (.*)\.$"
+)
 _STOPPED = re.compile(r"(?:^|TrainingFailed: )Training was stopped\. (.+)")
 _LAST_LINE = re.compile(r"(It had \d+ restarts?\.|Full report: )")
 _CASE = re.compile(r"Case (.{1,1000}?): ")
@@ -47,7 +49,7 @@ class ClosingReader:
         body = line.body
         if self._report or '"format": 1,' in body:
             self._read_report(line)
-        if "Training " in body and (headline := _headline(line)):
+        if ("Training " in body or "Evaluation failed" in body) and (headline := _headline(line)):
             self.closing, self._following = headline, []
         elif body.startswith("Restart") and _RESTART.match(body):
             self.restarted = True

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from monai.engines import Evaluator, SupervisedEvaluator
 from monai.engines.utils import IterationEvents
+from monai.engines.workflow import Workflow
 from monai.inferers import SlidingWindowInferer
 from monai.networks.utils import train_mode
 from torch.overrides import TorchFunctionMode
@@ -41,11 +42,16 @@ def windows_of(evaluator: Any) -> int:
 
 @contextmanager
 def smaller_validations() -> Iterator[None]:
-    """For every evaluator that runs meanwhile: a handler of the user's own may call one that we do not know."""
-    stock = Evaluator.run
+    """For every evaluator that runs meanwhile: a handler of the user's own may call one that we do not know.
+
+    Not `Evaluator.run`: a handler that has wrapped an evaluator's `run` holds the stock method.
+    """
+    stock = Workflow.run
 
     @wraps(stock)
-    def run(evaluator: Evaluator, *args: Any, **kwargs: Any) -> Any:
+    def run(evaluator: Workflow, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(evaluator, Evaluator):
+            return stock(evaluator, *args, **kwargs)
         began = time.monotonic()
         with ExitStack() as undo:
             _shrink(evaluator, undo)
@@ -55,11 +61,11 @@ def smaller_validations() -> Iterator[None]:
             logger.warning("%s", text)
         return result
 
-    patches.install("smaller_validation", setattr, Evaluator, "run", run)
+    patches.install("smaller_validation", setattr, Workflow, "run", run)
     try:
         yield
     finally:
-        patches.install("smaller_validation", setattr, Evaluator, "run", stock)
+        patches.install("smaller_validation", setattr, Workflow, "run", stock)
 
 
 def _shrink(evaluator: Any, undo: ExitStack) -> None:

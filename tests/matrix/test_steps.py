@@ -38,4 +38,5 @@ def test_stopped_and_killed_at_random_steps(tmp_path, integration):
     assert len(alone) == STEPS and first | second | third == alone
     if driver.mlruns:
         (only,) = read_runs(store_uri(driver.mlruns.parent))
-        assert [step for step, _ in only.curves["Loss"]] == list(range(1, STEPS + 1))
+        (losses,) = (curve for name, curve in only.curves.items() if name.lower().endswith("loss"))
+        assert [step for step, _ in losses] == list(range(1, STEPS + 1))

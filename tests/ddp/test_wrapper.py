@@ -81,7 +81,7 @@ def test_the_log_speaks_again_when_the_decision_changes(rank, caplog):
     if rank == 0:
         frozen, thawed = our_log(caplog)
         assert "No unused parameters. Frozen: 0.weight, 0.bias." in frozen
-        assert "more than any of torch's modes: 0.weight, 0.bias got a gradient after being frozen" in thawed
+        assert "None of torch's modes would do that: 0.weight, 0.bias got a gradient after being frozen" in thawed
 
 
 @ranks(2)

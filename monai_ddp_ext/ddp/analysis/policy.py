@@ -72,7 +72,7 @@ def describe(decision: Decision, history: History, network: str, pinned: str | N
     unused = [name for name in decision.unused if history.facts[name] & Fact.MISSED]
     frozen = [name for name in decision.unused if not history.facts[name] & Fact.MISSED]
     return (
-        f"AutoDDP averages the gradients of {network}{how}. {stock}: {decision.reason}. "
+        f"AutoDDP: averaged the gradients of {network}{how}. {stock}: {decision.reason}. "
         + (f"Unused parameters ({len(unused)}): {', '.join(unused)}." if unused else "No unused parameters.")
         + (f" Frozen: {listed(frozen)}." if frozen else "")
     )

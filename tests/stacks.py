@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 REQUIREMENTS, HOME = ROOT / "requirements", ROOT / ".stacks"
 WINDOWS = "windows"
-WITH_SLOW_TESTS = ("lowest", "image")
+MARKS = {"lowest": "end_to_end", "image": "end_to_end and (image_only or not slow)"}
 
 
 def stacks():
@@ -81,7 +81,7 @@ def passes(name, arguments):
     if is_windows:
         command, env = [sys.executable, "-m", "pytest", "tests/windows"], {"WINDOWS_PYTHON": str(folder / "python.exe")}
     else:
-        marks = "end_to_end" if name in WITH_SLOW_TESTS else "end_to_end and not slow"
+        marks = MARKS.get(name, "end_to_end and not slow")
         command, env = [folder / "bin" / "python", "-m", "pytest", "-m", f"{marks} and not extended"], {}
     command += ["-q", "-n", "2", "--dist", "loadfile", *arguments]
     env["PYTHONDONTWRITEBYTECODE"] = ""  # uv compiles nothing, and the tests start hundreds of interpreters.

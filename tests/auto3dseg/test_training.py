@@ -49,6 +49,7 @@ def stock(analysis, tmp_path, monkeypatch):
     return generate(tmp_path, {"tissue": entry}, analysis)
 
 
+@pytest.mark.extended
 def test_stock_dies_of_a_damaged_store(stock, tmp_path):
     damaged_store(tmp_path / "tissue_0" / "model" / "mlruns")
     os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
@@ -56,6 +57,7 @@ def test_stock_dies_of_a_damaged_store(stock, tmp_path):
         stock.train({"num_epochs": 1})
 
 
+@pytest.mark.extended
 def test_stock_dies_of_unused_parameters(stock, tmp_path):
     watch(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -65,6 +67,7 @@ def test_stock_dies_of_unused_parameters(stock, tmp_path):
         stock.train({"backend": "gloo", **SPARE_HEAD})
 
 
+@pytest.mark.extended
 def test_stock_dies_of_a_killed_worker_and_counts_as_trained(stock, tmp_path):
     watch(tmp_path, fault="kill:0:5")
     with pytest.raises(RuntimeError, match="subprocess call error -9"):
@@ -74,6 +77,7 @@ def test_stock_dies_of_a_killed_worker_and_counts_as_trained(stock, tmp_path):
 
 
 @pytest.mark.end_to_end
+@pytest.mark.image_only
 def test_ours_finishes_with_all_three_and_ensembles(analysis, tmp_path):
     work = tmp_path / "my work, 1"
     damaged_store(tmp_path / "mlruns")
@@ -114,6 +118,7 @@ def test_ours_finishes_with_all_three_and_ensembles(analysis, tmp_path):
     assert prediction.exists()
 
 
+@pytest.mark.extended
 def test_a_target_in_yaml_on_the_older_stack(analysis, tmp_path, older_env):
     templates = shutil.copytree(TEMPLATES, tmp_path / "templates")
     work, store = tmp_path / "my work", tmp_path / "mlruns"
@@ -135,6 +140,7 @@ def test_a_target_in_yaml_on_the_older_stack(analysis, tmp_path, older_env):
     assert list(work.glob("ensemble_output/*.nii.gz"))
 
 
+@pytest.mark.extended
 def test_a_full_gpu_is_named_and_the_algo_is_untrained_until_it_is_continued(analysis, tmp_path):
     algo = generate(tmp_path, algos(TEMPLATES, workers=2), analysis)
     saved = tmp_path / "tissue_0" / "algo_object.json"

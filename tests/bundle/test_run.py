@@ -42,6 +42,7 @@ def bundle(tmp_path):
 
 
 @older_is_extended
+@pytest.mark.image_only
 def test_a_damaged_store_unused_parameters_and_a_killed_worker_at_once(bundle, stack_env):
     store = bundle / "eval" / "mlruns"
     write_damaged_store(store, "monai_experiment")
@@ -67,6 +68,7 @@ def test_a_damaged_store_unused_parameters_and_a_killed_worker_at_once(bundle, s
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_overlay_under_plain_torchrun(bundle):
     files = BOTH.replace("]", f",'{OVERLAY}']")
     code, output = call(

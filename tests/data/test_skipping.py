@@ -58,6 +58,7 @@ def test_a_bad_case_is_left_out_and_comes_back(cases, tmp_path):
     assert left_out() == ""
 
 
+@pytest.mark.extended
 def test_a_broken_pipeline_stops_the_job_at_once(cases, tmp_path):
     report, output = run(tmp_path, "--cases", "skip", arguments=["4"])
     assert (report["cause"], report["skipped"], len(report["attempts"])) == ("shape_mismatch", [], 1)
@@ -74,6 +75,7 @@ def test_stop_names_the_case_and_the_way_to_skip_it(cases, tmp_path):
     assert run(tmp_path, "--cases", "off")[0]["case"] is None
 
 
+@pytest.mark.extended
 def test_a_loop_whose_weights_turn_nan_is_warned_at_once_and_in_the_closing_lines(cases, tmp_path):
     damage(cases[3], "nan")
     report, output = run(tmp_path, "--nproc-per-node", "2")
@@ -103,8 +105,8 @@ def test_more_than_one_case_and_more_than_a_fifth_is_the_pipelines_fault(cases, 
 
 
 def test_before_the_first_batch_the_share_is_left_to_the_worker(cases, monkeypatch):
-    _, job = after(BadCases("skip", None, []), *cases[:2], seen=4, has_begun=False)
-    monkeypatch.setenv(SKIPPED, job.env[SKIPPED])
+    _, restart = after(BadCases("skip", None, []), *cases[:2], seen=4, has_begun=False)
+    monkeypatch.setenv(SKIPPED, restart.job.env[SKIPPED])
     for name, empty in (("_listed", {}), ("_left_out", set())):
         monkeypatch.setattr(skipping, name, empty)
     skipping.without_skipped(cases[:4])

@@ -69,6 +69,7 @@ def test_a_rank_that_uses_no_parameter_whatever_holds_the_output(rank, also):
     assert outputs == {"dataclass", "attributes", "opaque"}
 
 
+@pytest.mark.extended
 @ranks(3)
 def test_a_new_wrapper_in_every_step_gives_the_same_bits(rank):
     for seed in range(12):

@@ -25,6 +25,7 @@ def test_a_few_networks_train_as_the_documented_table_says():
     assert len(table) == 7 and not undocumented(table)
 
 
+@pytest.mark.extended
 def test_the_same_class_has_other_unused_parameters_on_the_older_stack(older_env):
     assert rows(older_env, "UNETR")[-1].startswith("| UNETR | static_graph | 84 |")
 

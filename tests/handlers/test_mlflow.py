@@ -369,6 +369,7 @@ def test_a_restart_continues_the_run_without_a_checkpoint_and_a_new_job_does_not
     assert [points(uri, run) for run in runs(uri)] == [counted(5), counted(3)]
 
 
+@pytest.mark.extended
 def test_a_locked_database_stops_monais_handler_and_costs_ours_one_warning(uri, tmp_path, caplog):
     uri += "?timeout=0.1"
     blocker = sqlite3.connect(tmp_path / "mlflow.db", isolation_level=None, timeout=60)

@@ -50,6 +50,7 @@ def test_a_training_is_one_run_and_publishes_a_stock_model_file(server, left_alo
     assert server.call("GET", "/info/").json()["train_stats"]["two"]["best_metric"] == stats["best_metric"]
 
 
+@pytest.mark.image_only
 def test_killed_twice_it_ends_bit_for_bit_as_one_left_alone(server, left_alone):
     server.plan_fault("SIGKILL", rank=1, phase="train", epoch=2)
     server.plan_fault("SIGKILL", rank=0, phase="validate", epoch=4)
@@ -59,8 +60,9 @@ def test_killed_twice_it_ends_bit_for_bit_as_one_left_alone(server, left_alone):
 
 
 @pytest.mark.slow
-def test_stop_leaves_no_process_and_the_next_training_continues(server, left_alone):
-    client = MONAILabelClient(server.url)
+@pytest.mark.image_only
+def test_stop_leaves_no_process_and_the_next_training_continues(server, left_alone, tmp_path):
+    client = MONAILabelClient(server.url, tmpdir=str(tmp_path))
     fault = server.plan_fault("wait", rank=1, phase="train", epoch=3)
     client.train_start("two", {"name": "stopped", **REQUEST})
     wait_until(lambda: not fault.exists(), seconds=400)
@@ -86,6 +88,7 @@ def is_gone(process):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_failure_ends_the_status_with_its_cause_and_keeps_the_served_model(server, left_alone):
     served = (server.app / "model" / "two.pt").read_bytes()
     server.plan_fault("raise", rank=1, phase="train", epoch=1)
@@ -99,6 +102,7 @@ def test_a_failure_ends_the_status_with_its_cause_and_keeps_the_served_model(ser
     assert [run.status for run in server.runs("two", "failed")] == ["FAILED"]
 
 
+@pytest.mark.image_only
 def test_a_worse_round_is_held_back_until_its_last_line_is_run(server, left_alone, tmp_path):
     def served():
         server.infer("two", "icbm_07", tmp_path / "label.nii.gz")

@@ -22,7 +22,7 @@ from tests.label.tiny_app.main import KEYS, Net, load
 from tests.waiting import wait_until
 
 MODELS = {1: "one", 2: "two", 3: "three"}
-IN_CI = [("newest", 3, 1), ("older", 2, 5)]
+IN_CI = [("older", 2, 5)]
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,8 @@ def test_the_same_weights_give_the_same_dice(servers, stack, workers, count):
     stats = server.trained(
         MODELS[workers], name=f"of_{count}", val_ds=cases, frozen=True, max_epochs=1, tracking="None"
     )
-    assert f"{workers - 1} - Records for Validation: {count // workers}" in server.output()
+    log = server.folder(MODELS[workers], f"of_{count}") / "logs" / f"worker_{workers - 1}.log"
+    assert f"{workers - 1} - Records for Validation: {count // workers}" in log.read_text()
     assert stats["best_metric"] > 0
     assert stats["best_metric"] == pytest.approx(dice_in_one_process(cases), abs=1e-6)
 
@@ -121,6 +122,7 @@ def test_a_gpu_that_does_not_exist_is_the_last_line_of_the_status(servers, stack
         pytest.param({"ddp_ext.app": "no such app"}, "no such app' does not exist", marks=pytest.mark.extended),
     ],
 )
+@older_is_extended
 def test_the_server_refuses_to_start_with_one_message(tmp_path, stack_env, conf, message):
     server = TinyServer(tmp_path, conf, stack_env)
     with pytest.raises(DDPExtError, match="did not start"), server:
@@ -134,6 +136,7 @@ def test_the_server_refuses_to_start_with_one_message(tmp_path, stack_env, conf,
 @pytest.mark.end_to_end
 @needs_radiology
 @pytest.mark.slow
+@pytest.mark.image_only
 def test_the_radiology_app_trains_on_two_workers_and_serves(tmp_path, stack_env, size):
     """At its own input size, DeepEdit needs minutes a step on a CPU."""
     app = shutil.copytree(find_app("radiology"), tmp_path / "radiology", ignore=shutil.ignore_patterns("model"))

@@ -101,6 +101,7 @@ class Scenarios:
             job.run = read_runs(store_uri(driver.mlruns.parent))[-1]
         return job
 
+    @pytest.mark.extended
     def test_a_bad_case_is_named_and_left_out(self, skipping):
         assert (skipping.error, skipping.report["status"]) == (None, "finished"), skipping.output
         first, _ = skipping.report["attempts"]

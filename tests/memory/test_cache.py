@@ -76,9 +76,10 @@ def test_one_that_is_cut_goes_to_a_spawned_worker_and_is_freed_at_once(rank, use
     assert alive() is None
 
 
+@pytest.mark.parametrize("is_ours", [False, True])
 @pytest.mark.parametrize("settings", [{}, {"runtime_cache": True}])
 @ranks(1)
-def test_under_a_limit_of_the_process_it_caches_what_fits_and_says_so_once(rank, use, caplog, settings):
+def test_under_a_limit_of_the_process_it_caches_what_fits_and_says_so_once(rank, use, caplog, settings, is_ours):
     import resource
 
     import psutil
@@ -90,9 +91,10 @@ def test_under_a_limit_of_the_process_it_caches_what_fits_and_says_so_once(rank,
 
     limit = psutil.Process().memory_info().data + 300 * 2**20
     resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
-    with pytest.raises(RuntimeError):
-        fill()
-    gc.collect()
+    if not is_ours:
+        with pytest.raises(RuntimeError):
+            fill()
+        return
     use()
     cache.install(monai.data.dataset)
     datasets = [fill(), fill()]

@@ -84,6 +84,7 @@ def test_a_small_dev_shm(tmp_path, weights):
     assert "pipes" in job.report["memory"][0]
 
 
+@pytest.mark.extended
 def test_a_low_soft_limit_on_open_files_is_raised(tmp_path, weights):
     job = run(tmp_path / "job", OURS, MANY, with_open_files(128, 4096))
     assert (job.causes, job.weights) == ([], weights)

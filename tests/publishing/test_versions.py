@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from monai_ddp_ext import atomic
 from monai_ddp_ext.cli import main
-from monai_ddp_ext.label.apps import remember_wrapped
+from monai_ddp_ext.label.wrapped import remember_wrapped
 from monai_ddp_ext.publishing import store as storing
 from monai_ddp_ext.publishing.catalog import restore_command
 from monai_ddp_ext.publishing.restore import restore

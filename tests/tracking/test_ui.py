@@ -8,6 +8,7 @@ import urllib.request
 from contextlib import contextmanager, suppress
 
 import psutil
+import pytest
 
 from monai_ddp_ext.tracking import migrate_store, repair_store
 from tests.browser import document, needs_browser
@@ -42,6 +43,7 @@ def mlflow_server(uri, folder):
 
 
 @needs_browser
+@pytest.mark.extended
 def test_the_ui_lists_the_runs(store, newest, tmp_path):
     everything_at_once(store)
     assert repair_store(age(store.root)).ok

@@ -85,11 +85,12 @@ def test_under_a_limit_of_the_process_it_caches_what_fits_and_says_so_once(rank,
     import psutil
 
     def fill():
-        dataset = CacheDataset(CASES * 5, Load(edge=2048), progress=False, copy_cache=False, **settings)  # 640 MiB
-        assert all(dataset[number]["image"].shape == (1, 2048, 2048) for number in range(40))
+        """Cases of 36 MiB. malloc gives smaller ones from a heap, whose gaps vary from run to run."""
+        dataset = CacheDataset(CASES * 3, Load(edge=3072), progress=False, copy_cache=False, **settings)
+        assert all(dataset[number]["image"].shape == (1, 3072, 3072) for number in range(24))
         return dataset
 
-    limit = psutil.Process().memory_info().data + 300 * 2**20
+    limit = psutil.Process().memory_info().data + 650 * 2**20
     resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
     if not is_ours:
         with pytest.raises(RuntimeError):
@@ -99,4 +100,4 @@ def test_under_a_limit_of_the_process_it_caches_what_fits_and_says_so_once(rank,
     cache.install(monai.data.dataset)
     datasets = [fill(), fill()]
     assert 5 <= sum(isinstance(held, dict) for held in datasets[0]._cache) < 19
-    assert caplog.text.count("would take about 640 MiB") == 1
+    assert caplog.text.count("would take about 864 MiB") == 1

@@ -108,7 +108,9 @@ class Scenarios:
         assert (first["cause"], first["case"], skipping.report["case"]) == ("bad_case", skipping.file, None)
         assert [entry["file"] for entry in skipping.report["skipped"]] == [skipping.file]
         assert f"Left out {skipping.file}: LoadImaged cannot read" in "\n".join(skipping.output.splitlines()[-20:])
-        assert skipping.file in skipping.run.tags["ddp.skipped"]
+        assert skipping.file in skipping.run.tags["ddp.skipped"] and "epoch_length" not in str(
+            skipping.report["warnings"]
+        )
         assert skipping.is_unchanged and skipping.epochs[-toy.EPOCHS :] == [1, 2, 3, 4]
 
     def test_a_stopped_training_has_not_finished(self, stopped):

@@ -158,7 +158,8 @@ class MLFlowHandler(StockHandler):
     def start(self, engine: Engine) -> None:
         if run := self._join():
             tracked = {name: getattr(engine.state, name, None) for name in self.default_tracking_params}
-            run.log_params(tracked | dict(self.experiment_param or {}))
+            run.log_params(self.experiment_param or {})
+            run.log_opening_params(tracked)
             if self.log_system_metrics:
                 interval, samples = self.system_metrics_sampling_interval, self.system_metrics_samples_before_logging
                 run.sample_system(interval or 10, samples or 1)

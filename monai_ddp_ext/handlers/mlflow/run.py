@@ -165,6 +165,14 @@ class SharedRun:
             self._params.update(new)
             self.log(Batch(params=new))
 
+    def log_opening_params(self, params: Mapping[str, Any]) -> None:
+        """An engine's own. A continued run has them already, and its `epoch_length` may since have changed."""
+        new = {key: str(value) for key, value in params.items() if key not in self._params}
+        self._params.update(new)
+        if new and not self._saved:
+            entry = partial(Batch.extend, later=Batch(params=new))
+            self._writer.put(entry) if self._writer else self._early_points.append(entry)
+
     def log(self, batch: Batch) -> None:
         # Everyone who can open the run sees these, and a script may log its whole config.
         params, tags = ({key: redact_known(text) for key, text in part.items()} for part in (batch.params, batch.tags))

@@ -36,26 +36,30 @@ class RankState:
 
     def dump(self) -> bytes:
         accumulated = set(map(id, self.accumulated()))
+        metrics = [{name: held for name, held in vars(each).items() if _is_data(held)} for each in self._holders]
         content = {
             "gradients": {
                 name: each.grad for name, each in parameters_of(self._objects).items() if id(each) in accumulated
             },
-            "metrics": [{name: held for name, held in vars(each).items() if _is_data(held)} for each in self._holders],
+            "metrics": metrics,
+            "device": self._device().type,
+            "on_device": [[name for name, held in each.items() if _is_on_device(held)] for each in metrics],
         }
         torch.save(content, stream := io.BytesIO())
         return stream.getvalue()
 
     def load(self, dumped: bytes, with_metrics: bool) -> None:
-        def place(storage: Any, location: str) -> Any:
-            return storage.cuda() if location.startswith("cuda") and torch.cuda.is_available() else storage
-
-        content = torch.load(io.BytesIO(dumped), map_location=place, weights_only=False)
+        content, device = torch.load(io.BytesIO(dumped), map_location="cpu", weights_only=False), self._device()
         for name, parameter in parameters_of(self._objects).items():
             if name in content["gradients"]:
                 parameter.grad = content["gradients"][name].to(parameter.device)
-        if with_metrics and len(content["metrics"]) == len(self._holders):
-            for holder, values in zip(self._holders, content["metrics"], strict=True):
-                vars(holder).update(values)
+        # From another kind of device, there is no telling where the rest of the epoch will put its values.
+        if with_metrics and len(content["metrics"]) == len(self._holders) and content["device"] == device.type:
+            for holder, values, moved in zip(self._holders, content["metrics"], content["on_device"], strict=True):
+                vars(holder).update(values | {name: _to(values[name], device) for name in moved})
+
+    def _device(self) -> torch.device:
+        return next((each.device for each in parameters_of(self._objects).values()), torch.device("cpu"))
 
 
 class _Noting:
@@ -64,6 +68,16 @@ class _Noting:
 
     def __call__(self, optimizer: Optimizer, *_: Any) -> None:
         self._stepped.add(id(optimizer))
+
+
+def _is_on_device(held: Any) -> bool:
+    return any(map(_is_on_device, held)) if type(held) is list else isinstance(held, torch.Tensor) and not held.is_cpu
+
+
+def _to(held: Any, device: torch.device) -> Any:
+    if type(held) is list:
+        return [_to(each, device) for each in held]
+    return held.to(device) if isinstance(held, torch.Tensor) else held
 
 
 def _is_data(held: Any) -> bool:

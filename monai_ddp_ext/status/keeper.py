@@ -117,7 +117,10 @@ class Keeper:
             epoch_seconds = [seconds for _, seconds in self._training.epoch_seconds.points()]
         own = [{**worker, "host": socket.gethostname(), "memory": _memory(worker["pid"])} for worker in own]
         if not self._is_first_node:
-            self._node_file.unlink(missing_ok=True) if is_last else files.write_text(self._node_file, json.dumps(own))
+            if is_last:
+                self._node_file.unlink(missing_ok=True)
+            else:
+                files.write_text(self._node_file, json.dumps({"generator": files.GENERATOR, "workers": own}))
             if (files.read_status(self._folder) or {}).get("supervisor") != self._process:  # a folder of its own
                 return
         workers = own + self._other_nodes() if self._is_first_node else own
@@ -148,7 +151,7 @@ class Keeper:
         for path in self._scratch.glob("workers_*.json"):
             with suppress(OSError, ValueError):
                 if time.time() - path.stat().st_mtime < files.LOST_AFTER:
-                    workers += json.loads(path.read_bytes())
+                    workers += json.loads(path.read_bytes())["workers"]
         return sorted(workers, key=lambda worker: worker["rank"])
 
 

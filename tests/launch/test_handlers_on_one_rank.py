@@ -15,6 +15,7 @@ from monai_ddp_ext import AutoDDP
 from monai_ddp_ext.diagnose.job.frames import Frame
 from monai_ddp_ext.diagnose.job.handler_frames import communicating_handlers
 from tests.handlers.ranks import on_ranks
+from tests.launch.commands import running
 
 pytestmark = pytest.mark.end_to_end
 extended = pytest.mark.extended
@@ -148,3 +149,31 @@ def test_handlers_are_read_from_real_stacks_and_a_step_is_none():
     evaluator.add_event_handler(Events.ITERATION_COMPLETED(every=1), gather)
     trainer.run([0])
     assert found == [[], [], ["validate", "gather"]]
+
+
+PAIRED = """
+import time, torch, torch.distributed as dist
+from ignite.engine import Engine, Events
+from monai.utils import string_list_all_gather, evenly_divisible_all_gather
+dist.init_process_group("gloo")
+
+class NameSaver:
+    def __call__(self):
+        string_list_all_gather(["a"])
+
+engine = Engine(lambda *_: None)
+if dist.get_rank() == 0:
+    engine.add_event_handler(Events.COMPLETED, NameSaver())
+engine.run([0])
+evenly_divisible_all_gather(torch.tensor([1000]))
+time.sleep(600)
+"""
+
+
+@pytest.mark.extended
+def test_a_handler_is_named_when_its_call_pairs_up_with_another(tmp_path):
+    (tmp_path / "paired.py").write_text(PAIRED)
+    with running(tmp_path, "--nproc-per-node=2", tmp_path / "paired.py") as run:
+        _, report, output = run.ended()
+    assert "byte must be in range" in output and report["cause"] == "collective_mismatch"
+    assert report["evidence"].startswith("NameSaver makes a collective call on worker 0 only.")

@@ -1,5 +1,6 @@
 """Tell from a failed attempt's records that a handler communicates on some ranks only, and name it."""
 
+import re
 from collections.abc import Sequence
 
 from monai_ddp_ext.diagnose.job.frames import Frame, frames_in, location
@@ -7,11 +8,19 @@ from monai_ddp_ext.diagnose.job.handler_frames import communicating_handlers
 from monai_ddp_ext.diagnose.job.records import WorkerRecord
 
 _SHOWN = 3
+_GARBLED = re.compile(r"ValueError: byte|UnicodeDecodeError|(_pickle\.)?UnpicklingError|EOFError")
+_DECODING = re.compile(r"/monai/utils/dist\.py$|/ignite/distributed/|/torch/distributed/distributed_c10d\.py$")
 
 
 def may_be_mismatch(cause: str, evidence: str) -> bool:
     """Calls that do not match either wait for ever or, on gloo, abort on the size of a message."""
     return cause in ("hang", "collective_mismatch") or "op.preamble.length" in evidence
+
+
+def read_other_data(record: WorkerRecord | None) -> bool:
+    """Calls that do not match may also pair up. A rank then fails on decoding what the other call sent."""
+    error = record.error.own[-1] if record and record.error else None
+    return bool(error and error.frames and _GARBLED.match(error.text) and _DECODING.search(error.frames[-1].file))
 
 
 def one_sided_handler(records: Sequence[WorkerRecord]) -> tuple[int, str] | None:
@@ -24,7 +33,8 @@ def one_sided_handler(records: Sequence[WorkerRecord]) -> tuple[int, str] | None
     for rank, handlers in inside.items():
         by_name.setdefault(handlers[-1], []).append(rank)
     others = [record for record in records if record.rank not in inside]
-    if not by_name or (len(by_name) == 1 and not others) or not all(map(_will_not_arrive, others)):
+    is_certain = any(map(read_other_data, records)) or all(map(_will_not_arrive, others))
+    if not by_name or (len(by_name) == 1 and not others) or not is_certain:
         return None
 
     lines, groups = [], sorted(by_name.values(), key=len)
@@ -64,4 +74,4 @@ def _elsewhere(record: WorkerRecord) -> str:
         return f"waited in another call, at {location(frames)}"
     if record.snapshot and not record.returned:
         return f"waits in another call, at {record.snapshot.location}"
-    return "has ended without making it"
+    return "went on without making it" if record.ended_by_us else "has ended without making it"

@@ -11,7 +11,7 @@ from monai_ddp_ext.compat.system import IS_WINDOWS
 from monai_ddp_ext.diagnose.causes import CAUSES, Cause, cause_of, classify, errors_in, is_peer_error
 from monai_ddp_ext.diagnose.job import hangs
 from monai_ddp_ext.diagnose.job.frames import frames_in, location
-from monai_ddp_ext.diagnose.job.mismatch import may_be_mismatch, one_sided_handler
+from monai_ddp_ext.diagnose.job.mismatch import may_be_mismatch, one_sided_handler, read_other_data
 from monai_ddp_ext.diagnose.job.records import ChainedError, Outcome, Raised, WorkerRecord
 from monai_ddp_ext.diagnose.logs import origins
 from monai_ddp_ext.diagnose.logs.errors import Error
@@ -91,7 +91,8 @@ def root_cause(outcome: Outcome) -> Verdict | None:
     if not candidates:
         return Verdict.of("interconnect", None, "The nodes lost touch with each other, though no worker failed.")
     weight, _, verdict = min(candidates, key=lambda candidate: candidate[:2])
-    if may_be_mismatch(verdict.cause, verdict.evidence) and (found := one_sided_handler(outcome.records)):
+    is_suspect = may_be_mismatch(verdict.cause, verdict.evidence) or read_other_data(outcome.record(verdict.rank))
+    if is_suspect and (found := one_sided_handler(outcome.records)):
         mismatch = Verdict.of("collective_mismatch", *found)
         return replace(mismatch, remedy=f"{mismatch.remedy} If it is, give every worker the same number of steps.")
     return _from_snapshots(outcome, weight, verdict) if weight >= _Weight.TIMEOUT else verdict

@@ -40,7 +40,7 @@ class Attempt:
 
     def notices(self, key: str) -> list[Any]:
         """What the workers sent under this key."""
-        return [notice[key] for record in self.records for notice in record.notices if key in notice]
+        return [value for record in self.records for value in record.sent(key)]
 
     @property
     def status(self) -> str:

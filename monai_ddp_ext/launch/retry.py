@@ -6,7 +6,7 @@ from monai_ddp_ext.diagnose.job.root_cause import Verdict
 
 # An attempt counts as starting for this many heartbeats or, if it sends none, seconds.
 _FIRST_HEARTBEATS, _FIRST_SECONDS = 10, 600
-_SLACK = 2**28  # bytes by which a desktop's use of a GPU varies
+GPU_SLACK = 2**28  # bytes by which a desktop's use of a GPU varies
 
 
 def crowded_gpu(verdict: Verdict, outcome: Outcome, placement: Placement, now: Inventory) -> Gpu | None:
@@ -31,7 +31,7 @@ def still_held(placement: Placement, now: Inventory) -> list[Gpu]:
     """The job's GPUs that have less memory free than when it began. The driver frees a dead worker's in seconds."""
     before = {gpu.entry: gpu.free for gpu in placement.gpus if gpu.free is not None}
     known = [gpu for gpu in now.gpus if gpu.entry in before and gpu.free is not None]
-    return [gpu for gpu in known if (gpu.free or 0) < before[gpu.entry] - _SLACK]
+    return [gpu for gpu in known if (gpu.free or 0) < before[gpu.entry] - GPU_SLACK]
 
 
 def advice(gpu: Gpu, now: Inventory) -> str:

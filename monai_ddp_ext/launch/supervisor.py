@@ -125,7 +125,7 @@ def _attempt_until_done(
                 if not (changed or (placement and restarts < job.max_restarts)):
                     verdict, changed = policy.after(verdict, outcome, job)
             report = report.after(Attempt.of(outcome, verdict, started))
-            if changed and (outcome.can_rendezvous_again or len(outcome.endings) == 1):
+            if changed and outcome.can_restart:
                 job, placement = changed.job, changed.job.placement
             elif verdict and verdict.transient and outcome.can_rendezvous_again:
                 placement = job.placement

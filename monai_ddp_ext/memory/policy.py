@@ -80,7 +80,7 @@ class LessMemory:
         if not self.may_restart:
             could_help = more is not None or (cause == _GPU and job.python)
             return replace(verdict, remedy=f"{verdict.remedy} {_NEEDS_RESUME}") if could_help else verdict, None
-        if more is None or not (outcome.can_rendezvous_again or len(outcome.endings) == 1):
+        if more is None or not outcome.can_restart:
             return verdict, None
         self._spec = replace(self._spec, remedies=more, model=self._spec.model if cause != _GPU else None)
         new = [text for name, text in more.sentences().items() if text != now.sentences().get(name)]
@@ -88,7 +88,7 @@ class LessMemory:
         return verdict, Restart(changed, " ".join(["Restarting with one change.", *new]))
 
     def added_to(self, report: Report) -> Report:
-        said = (dict(changes) for changes in report.attempts[-1].notices("memory_changes"))
+        said = report.attempts[-1].notices("memory_changes")
         by_name = {name: text for changes in said for name, text in changes.items()}
         return replace(report, memory=tuple(filter(None, by_name.values())))
 
@@ -107,9 +107,8 @@ class LessMemory:
 
     def _facts(self, verdict: Verdict, outcome: Outcome, job: Job) -> Facts:
         told: dict[str, Any] = {}
-        for record in outcome.records:
-            for sent in _sent(record, "memory_facts"):
-                told |= {name: max(value, told.get(name, value)) for name, value in sent.items()}
+        for sent in outcome.notices("memory_facts"):
+            told |= {name: max(value, told.get(name, value)) for name, value in sent.items()}
         failure: dict[str, Any] = next(reversed(_sent(outcome.record(verdict.rank), "memory_failure")), {})
         chose = _chooses_allocator(_allocator_conf(job.env)[1])
         is_nccl = "nccl" in verdict.evidence.lower()
@@ -124,7 +123,7 @@ class LessMemory:
 
 
 def _sent(record: WorkerRecord | None, key: str) -> list[Any]:
-    return [notice[key] for notice in record.notices if key in notice] if record else []
+    return record.sent(key) if record else []
 
 
 def _with_lost_batch(verdict: Verdict, outcome: Outcome) -> Verdict:

@@ -8,18 +8,19 @@ from pathlib import Path
 
 from monai_ddp_ext.atomic import write_json
 from monai_ddp_ext.devices import Gpu
+from monai_ddp_ext.launch.retry import GPU_SLACK
 from monai_ddp_ext.memory.remedies import Remedies, Spec
 
 FORMAT = 1
 MEMORY_FILE = "memory.json"
-_SLACK = 2**28  # bytes by which a desktop's use of a GPU varies
 
 
 def remembered(folder: Path, gpus: Sequence[Gpu]) -> Spec:
     """Nothing on other GPUs, or if they have more memory free now. A damaged file only costs the restarts again."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         content = json.loads((folder / MEMORY_FILE).read_bytes())
-        if content["format"] <= FORMAT and content["gpus"] == _kinds(gpus) and _free(gpus) <= content["free"] + _SLACK:
+        are_alike = content["gpus"] == _kinds(gpus) and _free(gpus) <= content["free"] + GPU_SLACK
+        if content["format"] <= FORMAT and are_alike:
             return Spec(Remedies.from_dict(content["remedies"]).of_gpu(), content["model"])
     return Spec()
 

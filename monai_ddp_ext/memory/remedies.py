@@ -29,7 +29,7 @@ class Remedies:
         return cls(**{each.name: data[each.name] for each in fields(cls) if each.name in data})
 
     def of_gpu(self) -> "Remedies":
-        return Remedies(**{name: getattr(self, name) for name in _OF_GPU})
+        return Remedies().with_gpu_of(self)
 
     def with_gpu_of(self, other: "Remedies") -> "Remedies":
         return replace(self, **{name: getattr(other, name) for name in _OF_GPU})

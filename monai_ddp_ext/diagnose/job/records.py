@@ -126,6 +126,9 @@ class WorkerRecord:
         errors = {name: data[name] and Raised.from_dict(data[name]) for name in ("error", "pending")}
         return cls(**{**data, **errors, "snapshot": data["snapshot"] and Snapshot(**data["snapshot"])})
 
+    def sent(self, key: str) -> list[Any]:
+        return [notice[key] for notice in self.notices if key in notice]
+
 
 @dataclass(frozen=True)
 class Ending:
@@ -160,6 +163,15 @@ class Outcome:
     def from_dict(cls, data: Mapping[str, Any]) -> "Outcome":
         records, endings = map(WorkerRecord.from_dict, data["records"]), map(Ending.from_dict, data["endings"])
         return cls(**{**data, "records": list(records), "endings": list(endings)})
+
+    @property
+    def can_restart(self) -> bool:
+        """A job on one node needs no other to come."""
+        return self.can_rendezvous_again or len(self.endings) == 1
+
+    def notices(self, key: str) -> list[Any]:
+        """What the workers sent under this key."""
+        return [value for record in self.records for value in record.sent(key)]
 
     def record(self, rank: int | None) -> WorkerRecord | None:
         return next((record for record in self.records if record.rank == rank), None)

@@ -71,10 +71,7 @@ def root_cause(outcome: Outcome) -> Verdict | None:
     """None if every worker finished."""
     own = outcome.endings[outcome.node]
     # A signal that reaches only one worker stops them all.
-    numbers = (
-        notice["stopped_by"] for record in outcome.records for notice in record.notices if "stopped_by" in notice
-    )
-    if (number := next(numbers, None)) or own.kind == "stopped":
+    if (number := next(iter(outcome.notices("stopped_by")), None)) or own.kind == "stopped":
         return stopped(number or own.signal or signal.SIGTERM, outcome)
     if own.kind == "broke":
         return _from_launcher(own.error)
@@ -99,8 +96,8 @@ def root_cause(outcome: Outcome) -> Verdict | None:
 
 
 def stopped(number: int, outcome: Outcome) -> Verdict:
-    saved = (notice["position"] for record in outcome.records for notice in record.notices if "position" in notice)
-    evidence = f"The job received {signal_name(number)}. {next(saved, '')}".strip()
+    saved = next(iter(outcome.notices("position")), "")
+    evidence = f"The job received {signal_name(number)}. {saved}".strip()
     return Verdict("killed", "stopped on request", None, evidence, "Start it again to go on.", status="stopped")
 
 

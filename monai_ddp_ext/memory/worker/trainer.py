@@ -3,7 +3,6 @@
 import logging
 import statistics
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
@@ -13,7 +12,7 @@ from ignite.engine import Engine, Events
 from monai.engines import Evaluator
 
 from monai_ddp_ext import collectives, notices
-from monai_ddp_ext.data.failing.frames import chain
+from monai_ddp_ext.data.failing.frames import calls, methods_of
 from monai_ddp_ext.events import add_first
 from monai_ddp_ext.memory.remedies import Remedies
 from monai_ddp_ext.memory.worker import current
@@ -80,8 +79,7 @@ def _agree(model: str) -> Remedies:
 
 
 def _where(trainer: Engine, error: Exception, is_in_step: bool) -> dict[str, Any]:
-    frames = (frame for each in chain(error) for frame, _ in traceback.walk_tb(each.__traceback__))
-    evaluator = next((held for frame in frames if isinstance(held := frame.f_locals.get("self"), Evaluator)), None)
+    evaluator = next((call["self"] for call in methods_of(Evaluator, calls(error))), None)
     if evaluator is None:
         return {"phase": "train", "samples": splittable_samples(trainer)} if is_in_step else {"phase": "handler"}
     return {"phase": "validate", "windows": windows_of(evaluator), "is_sliding": is_sliding(evaluator)}

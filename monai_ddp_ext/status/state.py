@@ -1,5 +1,6 @@
 """A training's progress, put together from its workers' messages."""
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Mapping
@@ -109,15 +110,15 @@ class TrainingState:
         self.score |= {"name": message["name"], "last": value}
         self.curves["score"].add(self.position if self.length else self.epoch, value)
 
-    def seconds_left(self, step_seconds: float | None) -> float | None:
-        """From the last epochs, with their validations; in the first, from its steps."""
+    def seconds_left(self, step_seconds: float | None) -> int | None:
+        """From the last epochs, with their validations; in the first, from its steps. 0 only when all is done."""
         if len(self._starts) > 1:
             per_epoch = (self._starts[-1] - self._starts[0]) / (len(self._starts) - 1)
         elif step_seconds and self.length:
             per_epoch = step_seconds * self.length
         else:
             return None
-        return round(max(self.epochs - self.position, 0) * per_epoch, 1) if self.epochs else None
+        return math.ceil(max(self.epochs - self.position, 0) * per_epoch) if self.epochs else None
 
     def to_dict(self) -> dict[str, Any]:
         return {

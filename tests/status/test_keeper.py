@@ -13,6 +13,7 @@ from monai_ddp_ext.status.curve import MOST_POINTS, Curve
 from monai_ddp_ext.status.files import find_statuses, read_status
 from monai_ddp_ext.status.keeper import Keeper
 from monai_ddp_ext.status.page import render
+from monai_ddp_ext.status.state import TrainingState
 from monai_ddp_ext.variables import STATUS
 
 FINISHED = {"status": "finished", "attempts": [{}]}
@@ -45,6 +46,15 @@ def test_a_later_job_goes_on_with_the_curves_and_a_new_training_does_not(tmp_pat
     assert status["score"] == {"name": "hd95", "last": 3, "best": 0, "best_epoch": 2}
     status = kept(tmp_path, *epochs(1, 1))
     assert (status["curves"]["loss"], status["resumes"], status["score"]["best"]) == ([[1, 1]], [], 1)
+
+
+@pytest.mark.parametrize(("seconds_an_epoch", "done", "left"), [(60, 3, 360), (0.001, 3, 1), (60, 9, 0)])
+def test_time_is_left_until_the_last_step(seconds_an_epoch, done, left):
+    state, now = TrainingState({}), 0
+    for message in epochs(1, done):
+        now += seconds_an_epoch * (message["kind"] == "epoch")
+        state.add(message, now)
+    assert state.seconds_left(None) == left
 
 
 def test_messages_of_another_job_and_broken_ones_change_nothing(tmp_path):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -55,12 +56,21 @@ def test_a_killed_job_joins_a_new_group_and_finishes(tmp_path, caplog, capfd):
     assert names == {"hooks.py", "train.py", "model.pt", "report.json", "status.json", "progress.html"}
 
 
+def open_descriptors():
+    """With what each is open on, so that a number that is used again counts as new."""
+    found = set()
+    for number in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):
+            found.add((number, os.readlink(f"/proc/self/fd/{number}")))
+    return found
+
+
 @pytest.mark.slow
 def test_restarts_go_on_until_an_error_that_would_repeat(tmp_path):
     script = write_script(tmp_path, "if attempt() < 8: os._exit(1)\nraise KeyError('label')")
-    descriptors = len(os.listdir("/proc/self/fd"))
+    before = open_descriptors()
     report = supervise(Job([str(script)], Placement.cpu(1), tmp_path, max_restarts=20))
-    assert len(os.listdir("/proc/self/fd")) == descriptors
+    assert open_descriptors() <= before  # Garbage of earlier tests may be closed meanwhile.
     assert [len(each["workers"]) for each in report.to_dict()["attempts"]] == [1, 0, 0, 0, 0, 1, 1, 1, 1]
     with pytest.raises(TrainingFailed, match="KeyError: 'label'") as failure:
         report.raise_unless_finished()

@@ -9,6 +9,7 @@ import yaml
 
 from monai_ddp_ext.auto3dseg import algos
 from monai_ddp_ext.errors import TrainingFailed
+from monai_ddp_ext.status.files import read_status
 from tests.auto3dseg.helping import (
     adam_steps,
     analysed,
@@ -71,6 +72,9 @@ def test_a_killed_worker_is_restarted_warm(name, analysis, tmp_path):
     scores = [row["best_avg_dice_score"] for row in rows if not row.get("inverted_best_validation")]
     assert scores == sorted(scores)
     assert not [*folder.glob("*/*.before_restart_*"), *folder.glob("*/.*.previous")]
+    status = read_status(folder / "monai_ddp" / "train")
+    assert [status[key] for key in ("status", "epoch", "epochs", "step", "steps")] == ["finished", 3, 3, 2, 2]
+    assert [epoch for epoch, _ in status["curves"]["score"]] == [1, 2, 3] and status["curves"]["loss"]
 
 
 def test_segresnet_keeps_its_batch_size_through_a_restart(analysis, tmp_path):

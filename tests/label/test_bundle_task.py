@@ -157,10 +157,10 @@ def serve(folder, app, env=os.environ, **conf):
     return Server(folder / "wrapper", folder / "studies", conf, folder / "server.log", env)
 
 
-def trained(server, model, **request):
+def trained(server, model, meanwhile=lambda: None, **request):
     client = MONAILabelClient(server.url)
     client.train_start(model, {"max_epochs": 1, "val_split": 0.3, **request})
-    wait_until(lambda: client.train_status()["status"] in ("DONE", "ERROR"), seconds=850)
+    wait_until(lambda: meanwhile() or client.train_status()["status"] in ("DONE", "ERROR"), seconds=850)
     status = client.train_status()
     return status["status"], "\n".join(status["details"])
 
@@ -177,10 +177,22 @@ def test_the_monaibundle_app(tmp_path, stack_env):
     torch.save(network.state_dict(), bundle / "models" / "model.pt")
     before = (bundle / "models" / "model.pt").read_bytes()
     with serve(tmp_path, app, stack_env, models="tissue") as server:
+
+        def stats():
+            return MONAILabelClient(server.url).info()["train_stats"]["tissue"]
+
         (bundle / "raise").touch()
-        status, details = trained(server, "tissue", max_epochs=2, tracking="mlflow")
+        seen = []
+        status, details = trained(server, "tissue", lambda: seen.append(stats()), max_epochs=2, tracking="mlflow")
         assert status == "ERROR" and "the scanner is on fire" in details, details
+        assert (seen[0]["status"], seen[0]["epoch"]) == ("running", 0)
+        assert all(each["total_epochs"] == 2 and "total_time" not in each for each in seen)
+        assert (stats()["status"], stats()["cause"], stats()["epoch"]) == ("failed", "exception", 1)
+        assert "the scanner is on fire" in stats()["error"]
+
         status, details = trained(server, "tissue", max_epochs=2, tracking="mlflow")
         assert status == "DONE" and "Resuming after epoch 1" in server.output(), details
+        assert (stats()["status"], stats()["epoch"]) == ("finished", 2) and stats()["total_time"]
+        assert stats()["best_metric"] > 0 and "error" not in stats()
         server.infer("tissue", "icbm_00", tmp_path / "label.nii.gz")
     assert (bundle / "models" / "model.pt").read_bytes() != before

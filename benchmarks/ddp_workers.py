@@ -14,7 +14,7 @@ from monai.networks import nets
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from monai_ddp_ext.ddp.analysis.graph import tensors_in
+from monai_ddp_ext.ddp.analysis.graph import differentiable_tensors
 
 WORKERS = 2
 TIMEOUT = datetime.timedelta(minutes=5)
@@ -41,7 +41,7 @@ HEADLINE: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
 
 
 def loss_of(output: Any) -> torch.Tensor:
-    return torch.stack([tensor.float().square().mean() for tensor in tensors_in(output)]).sum()
+    return torch.stack([tensor.float().square().mean() for tensor in differentiable_tensors(output)]).sum()
 
 
 def step(model: nn.Module, optimizer: torch.optim.Optimizer, image: torch.Tensor) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from monai_ddp_ext.cli.table import aligned
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.label.apps import find_app
 from monai_ddp_ext.label.wrapped import wrapped_by
@@ -94,9 +95,7 @@ def _describe(name: str, store: ModelStore) -> dict[str, Any]:
 def _table(model: dict[str, Any]) -> str:
     metrics = " or ".join(dict.fromkeys(each["metric"] for each in model["versions"] if each["score"] is not None))
     rows = [_COLUMNS, *(_row(model, version) for version in model["versions"])]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [f"{model['model']}: {model['file'] or 'no file is served'}"]
-    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = [f"{model['model']}: {model['file'] or 'no file is served'}", *aligned(rows)]
     if metrics:
         lines.append(f"Score is {metrics} on that round's validation cases. Cases are training + validation.")
     if model["file"] and model["served"] is None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from monai_ddp_ext.cli.table import aligned
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.label.wrapped import wrapped_by
 from monai_ddp_ext.status import words
@@ -70,6 +71,5 @@ def _describe(status: dict[str, Any]) -> str:
     for heading, items in words.lists(status).items():
         lines += [f"  {heading}", *(f"    {item}" for item in items)]
     if rows := words.worker_rows(status):
-        widths = [max(map(len, column)) for column in zip(words.WORKER_COLUMNS, *rows, strict=True)]
-        lines += [f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in (words.WORKER_COLUMNS, *rows)]
+        lines += [f"  {line}" for line in aligned([words.WORKER_COLUMNS, *rows])]
     return "\n".join([*lines, *filter(None, words.failure(status))])

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from monai_ddp_ext.compat import torch as torch_compat
-from monai_ddp_ext.ddp.analysis.graph import tensors_in
+from monai_ddp_ext.ddp.analysis.graph import differentiable_tensors
 from monai_ddp_ext.ddp.analysis.policy import Decision
 from monai_ddp_ext.ddp.wrapper import AutoDDP
 from monai_ddp_ext.errors import UsageError
@@ -51,7 +51,7 @@ def probe(subject: Subject, shapes: Sequence[Shape], steps: int) -> Probe:
         model = AutoDDP(network)
         for _ in range(steps):
             model.zero_grad()
-            outputs = tensors_in(model(*_inputs(network, fitting)))
+            outputs = differentiable_tensors(model(*_inputs(network, fitting)))
             if outputs:
                 torch.stack([output.abs().float().mean() for output in outputs]).sum().backward()
     if model.decision is None:

@@ -172,7 +172,8 @@ def _without_crowded_gpu(
     if verdict and verdict.cause == "gpu_out_of_memory":
         now = inventory()
         if gpu := retry.crowded_gpu(verdict, outcome, placement, now):
-            return replace(verdict, remedy=retry.advice(gpu, now)), retry.elsewhere(gpu, verdict, outcome, placement)
+            verdict = replace(verdict, remedy=retry.advice(gpu, now), gpu_is_shared=True)
+            return verdict, retry.elsewhere(gpu, verdict, outcome, placement)
     return verdict, None
 
 

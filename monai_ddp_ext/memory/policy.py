@@ -118,7 +118,7 @@ class LessMemory:
         texts = (link.original.text for link in culprit.error.chain) if culprit and culprit.error else ()
         figures = next(filter(None, map(gpu_figures, texts)), "")
         shrink = what_to_shrink(facts, self._may_split)
-        keeps_own = not shrink or verdict.remedy.startswith("Another job")
+        keeps_own = not shrink or verdict.gpu_is_shared
         return replace(verdict, remedy=" ".join(filter(None, [figures, verdict.remedy * keeps_own, shrink])))
 
 

@@ -26,10 +26,10 @@ def outputs_in(output: Any) -> list[tuple[torch.Tensor, Visibility]]:
         return [(output, Visibility.PLAIN)] if output.requires_grad else []
     visibilities = {id(tensor): Visibility.SEARCHED for tensor in _find_tensors(output)}
     visibilities.update((id(leaf), Visibility.PLAIN) for leaf in tree_leaves(output))
-    return [(tensor, visibilities.get(id(tensor), Visibility.UNSEEN)) for tensor in tensors_in(output)]
+    return [(tensor, visibilities.get(id(tensor), Visibility.UNSEEN)) for tensor in differentiable_tensors(output)]
 
 
-def tensors_in(output: Any) -> list[torch.Tensor]:
+def differentiable_tensors(output: Any) -> list[torch.Tensor]:
     """Find tensors that require grad in containers and attributes. Gradients stay right if one is missed."""
     found: list[torch.Tensor] = []
     seen: dict[int, Any] = {}

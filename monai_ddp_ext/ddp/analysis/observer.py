@@ -12,7 +12,7 @@ from torch import nn
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from monai_ddp_ext.ddp.analysis.graph import Visibility, leaves_behind, outputs_in, tensors_in
+from monai_ddp_ext.ddp.analysis.graph import Visibility, differentiable_tensors, leaves_behind, outputs_in
 from monai_ddp_ext.ddp.analysis.usage import Fact, Trait, pack_flags
 from monai_ddp_ext.ddp.backward import BackwardListener, current_task, remove_hooks
 
@@ -77,7 +77,7 @@ class Observer(BackwardListener):
             self.output_hidden = not outputs
             if self.output_hidden and not isinstance(output, torch.Tensor):
                 # Hook the inputs instead, to notice a backward pass that reaches no parameter.
-                outputs = [(tensor, Visibility.UNSEEN) for tensor in tensors_in(inputs)]
+                outputs = [(tensor, Visibility.UNSEEN) for tensor in differentiable_tensors(inputs)]
             for tensor, visibility in outputs:
                 hook = tensor.register_hook(weakly(self._on_output, self._forwards, visibility, synchronised))
                 if tensor.is_leaf:

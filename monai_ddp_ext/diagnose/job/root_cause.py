@@ -44,6 +44,8 @@ class Verdict:
     status: Status = "failed"
     case: str | None = None
     """The file of the case at fault."""
+    gpu_is_shared: bool = False
+    """Whether another job holds part of the GPU that ran out of memory."""
 
     @classmethod
     def of(cls, cause: Cause | str, rank: int | None, evidence: str) -> "Verdict":

@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 
 # Tests that start no job and no server.
-QUICK := tests/test_patches.py tests/compat tests/diagnose tests/data/check tests/data/test_naming.py \
+QUICK := tests/test_{manual,patches}.py tests/compat tests/diagnose tests/data/check tests/data/test_naming.py \
 	tests/auto3dseg/test_{algo,placement,restart}.py tests/bundle/test_planning.py \
 	tests/ddp/test_{launch_order,loops,placement}.py tests/devices/test_{choice,inventory,ranks}.py \
 	tests/handlers/test_{exact_validation,resilience}.py tests/label/test_{conf,subclassing}.py \

@@ -1,4 +1,4 @@
-"""The folder of checkpoints that a training resumes from. `docs/resume.md` describes the format."""
+"""The folder of checkpoints that a training resumes from. `docs/formats.md` describes the format."""
 
 import json
 import logging

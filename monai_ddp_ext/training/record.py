@@ -1,4 +1,4 @@
-"""`training.json`: which training has a state folder, and how far it got. `docs/resume.md` describes the format."""
+"""`training.json`: which training has a state folder, and how far it got. `docs/formats.md` describes the format."""
 
 import json
 from dataclasses import asdict, dataclass, field

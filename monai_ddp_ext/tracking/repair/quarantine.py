@@ -1,4 +1,4 @@
-"""Where repair keeps the original bytes, and its journal of what it changed. `docs/mlflow.md` gives the format."""
+"""Where repair keeps the original bytes, and its journal of what it changed. `docs/formats.md` gives the format."""
 
 import hashlib
 import json

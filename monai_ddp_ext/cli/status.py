@@ -47,7 +47,8 @@ def _find(folder: Path) -> list[dict[str, Any]]:
     found = {each["folder"]: each for top in (folder, *wrapped_by(folder)) for each in find_statuses(top)}
     if not found:
         raise UsageError(
-            f"No training has left a status in or under {folder}. `monai-ddp run` needs --state-dir for one."
+            f"No training has left a status in or under {folder}. One that was just started may need a minute, and "
+            "`monai-ddp run` needs --state-dir."
         )
     return sorted(found.values(), key=lambda status: -status["started"])
 

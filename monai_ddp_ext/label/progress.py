@@ -14,7 +14,7 @@ from monai_ddp_ext.compat import monailabel as label_compat
 from monai_ddp_ext.errors import UsageError
 from monai_ddp_ext.status import words
 from monai_ddp_ext.status.files import find_statuses
-from monai_ddp_ext.status.page import render
+from monai_ddp_ext.status.page import render, render_request
 
 _ROUTE = "/train/{model}/progress"
 
@@ -45,7 +45,10 @@ def _page(model: str) -> str:
     ours = {name: task for name, task in _trainers().items() if hasattr(task, "_ddp_folder")}
     if model not in ours:
         raise HTTPException(404, f"There is no page for this model. Models with one: {', '.join(ours)}.")
-    if not (status := _latest(ours[model])):
+    status, asked = _latest(ours[model]), _last_request(ours[model])
+    if asked and _has_no_status(asked, status):
+        return render_request(model, _error(asked))
+    if not status:
         raise HTTPException(404, "This model has not been trained here yet.")
     return render(status)
 
@@ -65,13 +68,10 @@ def with_progress(task: Any, stats: Mapping[str, Any]) -> dict[str, Any]:
     """`stats` change only after a validation. 3D Slicer's bar is `epoch` over `total_epochs`, until a `total_time`."""
     status, asked = _latest(task), _last_request(task)
     unfinished = {name: value for name, value in stats.items() if name != "total_time"}
-    # The training process has no status until it has loaded the app and accepted the request.
-    if asked and not (status and status["updated"] >= datetime.fromisoformat(asked["start_ts"]).timestamp() + 1):
-        if asked["status"] in ("SUBMITTED", "RUNNING"):
+    if asked and _has_no_status(asked, status):
+        if (error := _error(asked)) is None:
             return unfinished | _progress("running", 0, _epochs(task, asked))
-        if asked["status"] == "ERROR":
-            error = "\n".join(list(asked.get("details", ()))[-1:])
-            return unfinished | _progress("failed", 0, _epochs(task, asked)) | {"cause": None, "error": error}
+        return unfinished | _progress("failed", 0, _epochs(task, asked)) | {"cause": None, "error": error}
     if status is None:
         return dict(stats)
     done = max(status["epoch"] - (status["step"] != status["steps"]), 0)
@@ -83,6 +83,16 @@ def with_progress(task: Any, stats: Mapping[str, Any]) -> dict[str, Any]:
     if lines := words.failure(status):
         ours |= {"cause": (status["failure"] or {}).get("cause"), "error": "\n".join(filter(None, lines))}
     return unfinished | ours
+
+
+def _has_no_status(asked: Mapping[str, Any], latest: Mapping[str, Any] | None) -> bool:
+    """The training process writes none until it has loaded the app and accepted the request."""
+    is_own = latest and latest["updated"] >= datetime.fromisoformat(asked["start_ts"]).timestamp() + 1
+    return asked["status"] in ("SUBMITTED", "RUNNING", "ERROR") and not is_own
+
+
+def _error(asked: Mapping[str, Any]) -> str | None:
+    return "\n".join(list(asked.get("details", ()))[-1:]) if asked["status"] == "ERROR" else None
 
 
 def _progress(word: str, done: int, epochs: int) -> dict[str, Any]:

@@ -24,15 +24,7 @@ _SECONDS = 5
 
 def render(status: Status) -> str:
     is_running, title = status["status"] == "running", "/".join(Path(status["folder"]).parts[-2:])
-    head = [
-        f'<meta charset="utf-8"><meta name="generator" content="{GENERATOR}">',
-        '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        f'<meta http-equiv="refresh" content="{_SECONDS}">' * is_running,
-        f"{_tag('title', ': '.join((status['status'], title)))}<style>{_STYLE}</style>",
-    ]
     body = [
-        f"<header>{_tag('h1', title)}{_tag('b', words.headline(status), status['status'])}</header>",
         _stale_note(status) * is_running,
         _bar(status),
         _failure(status),
@@ -43,7 +35,27 @@ def render(status: Status) -> str:
         _model(status),
         _tag("footer", f"{status['folder']} · written at {words.clock(status['updated'])}"),
     ]
-    return f'<!doctype html>\n<html lang="en"><head>{"".join(head)}</head><body>{"".join(body)}</body></html>\n'
+    return _document(title, status["status"], words.headline(status), body)
+
+
+def render_request(model: str, error: str | None) -> str:
+    """For a training that has no status: it has only been asked for, or it failed before it could write one."""
+    if error is None:
+        return _document(model, "running", "running (starting)", [_tag("p", "The app is being loaded for training.")])
+    parts = _tag("h2", "Training could not be started.") + _tag("pre", error)
+    return _document(model, "failed", "failed", [f'<section class="failure">{parts}</section>'])
+
+
+def _document(title: str, state: str, headline: str, body: Sequence[str]) -> str:
+    head = [
+        f'<meta charset="utf-8"><meta name="generator" content="{GENERATOR}">',
+        '<meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        f'<meta http-equiv="refresh" content="{_SECONDS}">' * (state == "running"),
+        f"{_tag('title', ': '.join((state, title)))}<style>{_STYLE}</style>",
+    ]
+    header = f"<header>{_tag('h1', title)}{_tag('b', headline, state)}</header>"
+    return f'<!doctype html>\n<html lang="en"><head>{"".join(head)}</head><body>{header}{"".join(body)}</body></html>\n'
 
 
 def _tag(name: str, text: object, kind: str = "") -> str:

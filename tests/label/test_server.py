@@ -156,8 +156,14 @@ def test_the_server_shows_a_rounds_progress_and_its_cause(server, left_alone):
         return server.call("GET", "/info/").json()["train_stats"]["two"]
 
     server.plan_fault("raise", rank=1, phase="train", epoch=3)
-    seen = []
-    server.train("two", {"name": "shown", **REQUEST, "max_epochs": 5}, lambda: seen.append(stats()))
+    seen, pages = [], []
+
+    def look():
+        seen.append(stats())
+        pages.append(server.call("GET", "/train/two/progress").text)
+
+    server.train("two", {"name": "shown", **REQUEST, "max_epochs": 5}, look)
+    assert "<title>running" in pages[0] and '"refresh"' in pages[0], "and not the round before, which has finished"
     assert (seen[0]["status"], seen[0]["epoch"], seen[0]["total_epochs"]) == ("running", 0, 5)
     assert not any("total_time" in each or each["total_epochs"] != 5 for each in seen)
     assert (stats()["status"], stats()["cause"], stats()["epoch"]) == ("failed", "exception", 2)
@@ -167,3 +173,12 @@ def test_the_server_shows_a_rounds_progress_and_its_cause(server, left_alone):
     assert all(words in page for words in ("the scanner is on fire", "<td>served</td>", "lowest scores", "icbm_"))
     assert server.call("GET", "/train/nobody/progress").status_code == 404
     assert server.call("POST", "/train/two/progress").status_code == 405
+
+
+@pytest.mark.extended
+def test_a_refused_request_is_shown_in_place_of_the_round_before(server, left_alone):
+    assert server.train("two", {**REQUEST, "max_epochs": "<b>many"})["status"] == "ERROR"
+    page = server.call("GET", "/train/two/progress").text
+    assert "could not be started" in page and "&lt;b&gt;many" in page and '"refresh"' not in page
+    stats = server.call("GET", "/info/").json()["train_stats"]["two"]
+    assert (stats["status"], stats["epoch"]) == ("failed", 0) and "<b>many" in stats["error"]

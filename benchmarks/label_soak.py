@@ -3,7 +3,7 @@
     python -m benchmarks.label_soak [--minutes 60] [--seed 0]
 
 Steps mostly sleep, so the load is light. Exits with 1 if a point was lost or doubled, a process was left, or memory or
-disk use grew.
+the working files grew. Results and logs are meant to grow, but rank 0's log not beyond the server's own.
 """
 
 import argparse
@@ -27,6 +27,7 @@ GROWTH_ALLOWED = 1.1
 FAULTS = ("kill", "kill", "kill", "stall", "stall", "lock_database", "tear_and_stop")
 # These hold the results, and grow with them.
 RESULTS = ("mlflow.db", "mlruns", "events_", "stats_")
+LOGS = "logs"
 
 
 class Soak:
@@ -53,7 +54,7 @@ class Soak:
                 self.next_fault = time.monotonic() + self.random.uniform(0.2, 1.8) * SECONDS_BETWEEN_FAULTS
 
     def sample(self, worker: psutil.Process) -> None:
-        working = [entry for entry in self.folder.iterdir() if not entry.name.startswith(RESULTS)]
+        working = [entry for entry in self.folder.iterdir() if not entry.name.startswith((*RESULTS, LOGS))]
         files = [path for entry in working for path in (entry, *entry.rglob("*")) if path.is_file()]
         if time.time() - worker.create_time() > 60:  # Past its imports.
             self.samples.append(
@@ -108,6 +109,9 @@ def main() -> int:
         lost, doubled = len(set(range(1, count + 1)) - set(steps)), len(steps) - len(set(steps))
         print(f"{key}: {count} points, {lost} lost, {doubled} doubled")
         good &= not lost and not doubled
+    kept, shown = (soak.folder / LOGS / "worker_0.log").stat().st_size, (folder / "server.log").stat().st_size
+    print(f"rank 0's log, kB: {kept / 1e3:.0f}, beside the server's {shown / 1e3:.0f}")
+    good &= kept <= shown
     quarter = len(soak.samples) // 4
     for name in soak.samples[0]:
         # The first quarter is left out: the app keeps five periodic checkpoints, and takes that long to write them.

@@ -86,5 +86,6 @@ def test_our_own_errors():
 def test_every_sign_names_a_cause_and_the_manual_has_every_cause():
     assert {pattern.alone or pattern.cause for pattern in PATTERNS} <= {*CAUSES, *NOT_CAUSES}
     manual = (Path(__file__).parents[2] / "docs" / "failures.md").read_text()
-    restarts = dict(re.findall(r"^\| `(\w+)` \| (yes|no)\b", manual.partition("## Explain")[0], re.MULTILINE))
+    section = manual.partition("\n## Causes\n")[2].partition("\n## ")[0]
+    restarts = dict(re.findall(r"^\| `(\w+)` \| (yes|no)\b", section, re.MULTILINE))
     assert restarts == {name: "yes" if cause.transient else "no" for name, cause in CAUSES.items()}

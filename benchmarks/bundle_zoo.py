@@ -42,6 +42,7 @@ def checksum(trainer):
 def worker(training, rank, port, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     os.environ["MONAI_DDP_DEVICE"] = "cpu"
+    os.chdir(folder)  # Some bundles write a log into the working directory.
     log = (folder / f"rank{rank}.log").open("w")
     for stream in (1, 2):
         os.dup2(log.fileno(), stream)
